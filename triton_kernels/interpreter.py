@@ -1,0 +1,126 @@
+"""Run the kernels on CPU tensors in Triton's interpreter.
+
+`TRITON_INTERPRET` must be set before Triton is imported and then holds for every kernel of the process, so this module
+drives the interpreter itself, one launch at a time. It is the only user of Triton's private names.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language import core  # noqa: F401 - `_patch_lang` patches the modules that it finds among our globals
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from . import ptx
+from .state import TrapError
+
+
+def _values(x: Any) -> np.ndarray:
+    return x.handle.data
+
+
+def _like(x: tl.tensor, values: np.ndarray, dtype: tl.dtype) -> tl.tensor:
+    kind = tl.block_type(dtype, list(values.shape)) if x.type.is_block() else dtype
+    return tl.tensor(interpreter.TensorHandle(values, dtype), kind)
+
+
+def _acquire(flags: tl.tensor) -> tl.tensor:
+    # A compare-and-swap that never matches is the interpreter's only acquiring load that writes nothing.
+    never = _like(flags, np.full(_values(flags).shape, -1, np.int64), tl.int64)
+    return tl.atomic_cas(flags, never, never, sem="acquire", scope="sys")
+
+
+def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.tensor:
+    deadline = time.monotonic_ns() + int(timeout_ns)
+    while (_values(seen := _acquire(flags)) < _values(least)).any() and time.monotonic_ns() < deadline:
+        time.sleep(0.0005)
+    return seen
+
+
+def trap_where(failed: tl.tensor, record: tl.tensor, code: tl.tensor) -> None:
+    for address in _values(record)[_values(failed)]:
+        ctypes.c_int64.from_address(int(address)).value = int(code)
+    if _values(failed).any():
+        raise TrapError
+
+
+def release(flags: tl.tensor, value: tl.tensor) -> None:
+    tl.atomic_xchg(flags, value, sem="release", scope="sys")
+
+
+def await_count(counter: tl.tensor, count: tl.tensor, hopper: bool) -> int:
+    # Kernels run one after the other here, so a count that is short now would hang a GPU.
+    if int(tl.load(counter)) != int(count):
+        raise AssertionError(f"{int(tl.load(counter))} rows of a block arrived, not {int(count)}")
+    return 0
+
+
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: str) -> tl.tensor:
+    # The interpreter's own dot multiplies the bit patterns of bfloat16.
+    return _like(total, _values(total) + _values(a.to(tl.float32)) @ _values(b.to(tl.float32)), tl.float32)
+
+
+def round_to(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
+    if dtype != tl.bfloat16:
+        return x.to(dtype)
+    # The interpreter's own cast truncates. GPUs round to nearest, ties to even.
+    bits = np.ascontiguousarray(_values(x)).view(np.uint32)
+    rounded = np.where(np.isnan(_values(x)), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return _like(x, rounded.astype(np.uint16), tl.bfloat16)
+
+
+_STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+    getattr(ptx, stand_in.__name__).fn: stand_in
+    for stand_in in (spin_until, trap_where, release, await_count, multiply, round_to)
+}
+_lock = threading.Lock()
+
+
+@functools.cache
+def _interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _STAND_INS.get(function) or interpreter.InterpretedFunction(function).rewrite()
+
+
+def _call(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
+    return _interpreted(kernel.fn)(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    with _lock:
+        scope = interpreter._patch_lang(run)
+        try:
+            scope.set_attr(JITFunction, "__call__", _call)
+            scope.set_attr(interpreter.InterpretedFunction, "__call__", _call)
+            # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+            scope.set_attr(tl.tensor, "__index__", lambda self: int(_values(self).item()))
+            # Masked lanes and the padding of rows hold arbitrary bits.
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            scope.restore()
+
+
+def run(kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
+    """Run the programs of a grid, one after another."""
+    with _interpreting():
+        annotations = [kernel.fn.__annotations__[name] for name in kernel.arg_names]
+        converted = [_convert(value, annotation) for value, annotation in zip(arguments, annotations, strict=True)]
+        interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+        for program in range(programs):
+            interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+            kernel(*converted)
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    if annotation is tl.constexpr:
+        return value
+    converted = interpreter._implicit_cvt(value)
+    return converted.to(annotation) if isinstance(annotation, tl.dtype) else converted

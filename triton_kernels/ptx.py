@@ -1,0 +1,154 @@
+"""The primitives that need PTX, or that Triton's interpreter gets wrong.
+
+Each has a stand-in of the same name in `interpreter.py`, so the kernels above them are the same on a GPU and a CPU.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.tensor:
+    """Poll each flag until it reaches `least` or time runs out, and return what was last seen.
+
+    The loads acquire at system scope, since another device wrote the flags and the data behind them.
+    """
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        .reg .b64 seen, now, deadline;
+        ld.acquire.sys.global.b64 seen, [$1];
+        setp.ge.s64 p, seen, $2;
+        @p bra DONE;
+        mov.u64 deadline, %globaltimer;
+        add.u64 deadline, deadline, $3;
+        SPIN:
+        nanosleep.u32 100;
+        ld.acquire.sys.global.b64 seen, [$1];
+        mov.u64 now, %globaltimer;
+        setp.lt.s64 p, seen, $2;
+        setp.lt.and.u64 p, now, deadline, p;
+        @p bra SPIN;
+        DONE:
+        mov.b64 $0, seen;
+        }""",
+        "=l,l,l,l,~{memory}",
+        [flags, least, timeout_ns],
+        dtype=tl.int64,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def trap_where(failed: tl.tensor, record: tl.tensor, code: tl.tensor) -> None:
+    """Leave `code` where the host can read it and kill the context, so that no result can be read."""
+    # The pause lets the lanes of other missing ranks, whose deadline is the same, write their codes too.
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        mov.b32 $0, 0;
+        setp.eq.b32 p, $1, 0;
+        @p bra FINE;
+        st.relaxed.sys.global.b64 [$2], $3;
+        fence.acq_rel.sys;
+        nanosleep.u32 1000000;
+        trap;
+        FINE:
+        }""",
+        "=&r,r,l,l,~{memory}",
+        [failed.to(tl.int32), record, code.to(tl.int64)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def release(flags: tl.tensor, value: tl.tensor) -> None:
+    """Store `value` to eight flags, releasing at system scope all that this program has read and written.
+
+    A release covers the accesses of other threads that a barrier ordered before it, so the first eight threads are
+    enough. The barrier is in the assembly because Triton does not pipeline a loop that holds one of its own. It is a
+    plain store because PCIe peers need not support atomics.
+    """
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        bar.sync 0;
+        mov.u32 $0, %tid.x;
+        setp.lt.u32 p, $0, 8;
+        @p st.release.sys.global.b64 [$1], $2;
+        }""",
+        "=&r,l,l,~{memory}",
+        [flags, value],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def await_count(counter: tl.tensor, count: tl.tensor, hopper: tl.constexpr) -> tl.tensor:
+    """Wait for a counter that a running kernel of this device raises, and return zero.
+
+    Adding the result to a tile's coordinates keeps the pipeliner from moving the tile's loads above the wait. No
+    deadline is needed: the other kernel has one, and its trap ends this kernel too.
+    """
+    # The data was written by ordinary stores and is read by TMA, which is another proxy.
+    fence: tl.constexpr = "fence.proxy.async.global;" if hopper else ""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        .reg .b64 seen;
+        SPIN:
+        ld.acquire.gpu.global.b64 seen, [$1];
+        setp.ge.s64 p, seen, $2;
+        @p bra DONE;
+        nanosleep.u32 50;
+        bra SPIN;
+        DONE:
+        mov.b32 $0, 0;
+        """
+        + fence
+        + "}",
+        "=r,l,l,~{memory}",
+        [counter, count.to(tl.int64)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _on_hopper(instruction: tl.constexpr, hopper: tl.constexpr) -> None:
+    if hopper:
+        tl.inline_asm_elementwise(instruction + " // $0", "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def complete_tile_stores(hopper: tl.constexpr) -> None:
+    """Wait until TMA has written the tiles. Triton itself waits only until their shared memory has been read."""
+    _on_hopper("cp.async.bulk.wait_group 0;", hopper)
+
+
+@triton.jit
+def start_next_kernel(hopper: tl.constexpr) -> None:
+    """Let the stream's next kernel start once every program of this one has got here."""
+    _on_hopper("griddepcontrol.launch_dependents;", hopper)
+
+
+@triton.jit
+def await_previous_kernel(hopper: tl.constexpr) -> None:
+    """Wait for the end of the kernel that let this one start early."""
+    _on_hopper("griddepcontrol.wait;", hopper)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision=precision)
+
+
+@triton.jit
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype)

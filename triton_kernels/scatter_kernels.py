@@ -1,0 +1,122 @@
+"""Matmul and reduce-scatter, as two kernels that share the SMs.
+
+`scatter_matmul` writes this rank's partial product to its own slot and flags each tile to every rank. `scatter_sum` is
+small and starts beside it. It reads this rank's rows of a tile from every slot as soon as all ranks have flagged that
+tile. The product is cut into `outer * ranks` segments of `inner` rows, and segment `s` belongs to rank `s % ranks`.
+"""
+
+import triton
+import triton.language as tl
+
+from . import flags, ptx, tiles
+from .state import READERS_DONE, TILES
+
+
+@triton.jit
+def _dealt(position: tl.tensor, blocks: tl.tensor, hands: tl.tensor) -> tl.tensor:
+    """Take blocks from `hands` equal stretches in turn, so that every rank's rows progress at the same pace."""
+    hand = position % hands
+    return hand * (blocks // hands) + tl.minimum(hand, blocks % hands) + position // hands
+
+
+@triton.jit
+def scatter_matmul(
+    state: tl.tensor,
+    a0: tl.tensor_descriptor,
+    a1: tl.tensor_descriptor | None,
+    a2: tl.tensor_descriptor | None,
+    b0: tl.tensor_descriptor,
+    b1: tl.tensor_descriptor | None,
+    b2: tl.tensor_descriptor | None,
+    partial: tl.tensor_descriptor,
+    blocks: tl.int32,
+    columns: tl.int32,
+    second_from: tl.int32,
+    third_from: tl.int32,
+    steps: tl.int32,
+    hands: tl.int32,
+    group: tl.int32,
+    signature: tl.int32,
+    timeout_ns: tl.int64,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+    block_k: tl.constexpr,
+    transposed: tl.constexpr,
+    precision: tl.constexpr,
+    hopper: tl.constexpr,
+) -> None:
+    """`partial = sum(a_i @ b_i)` in one accumulator, for up to three terms whose steps are counted end to end."""
+    ptx.start_next_kernel(hopper)
+    epoch = flags.current_epoch(state)
+    tile_flags = flags.outboxes(state) + TILES
+    flags.await_free_slot(state, epoch, signature, timeout_ns)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        flags.announce(state, epoch, signature)
+
+    for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
+        position, column = tiles.grouped(tile, blocks, columns, group)
+        block = _dealt(position, blocks, hands)
+        total = tl.zeros((block_m, block_n), tl.float32)
+        for k in range(steps):
+            a, depth = tiles.pick(k, second_from, third_from, a0, a1, a2)
+            b, _ = tiles.pick(k, second_from, third_from, b0, b1, b2)
+            total = tiles.step(total, a, b, block * block_m, column * block_n, depth * block_k, transposed, precision)
+        tiles.store(partial, block * block_m, column * block_n, total)
+        ptx.complete_tile_stores(hopper)
+        ptx.release(tile_flags + block * columns + column, epoch)
+
+
+@triton.jit
+def scatter_sum(
+    state: tl.tensor,
+    out: tl.tensor,
+    rank: tl.int32,
+    outer: tl.int32,
+    inner: tl.int32,
+    vectors: tl.int32,
+    span: tl.int32,
+    columns: tl.int32,
+    group: tl.int32,
+    divisor: tl.int32,
+    signature: tl.int32,
+    timeout_ns: tl.int64,
+    ranks: tl.constexpr,
+    piece_rows: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+    hopper: tl.constexpr,
+) -> None:
+    """Sum this rank's rows over all slots, in fp32 and in rank order. A segment touches at most `span` blocks."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    pitch = vectors * (128 // dtype.primitive_bitwidth)
+    slices: tl.constexpr = block_m // piece_rows
+    epoch = flags.current_epoch(state)
+    tile_flags = flags.inboxes(state) + TILES
+    piece = flags.claim(state)
+    flags.await_announcements(state, epoch, signature, timeout_ns)
+
+    while piece < outer * span * columns * slices:
+        position, column = tiles.grouped(piece // slices, outer * span, columns, group)
+        o = position % outer
+        start = (o * ranks + rank) * inner
+        block = start // block_m + position // outer
+        first = block * block_m + piece % slices * piece_rows
+        if (first < start + inner) & (first + piece_rows > start):
+            flags.await_all(tile_flags + block * columns + column, epoch, state, signature, timeout_ns)
+            rows = (first + tl.arange(0, piece_rows))[:, None]
+            across = (column * block_n + tl.arange(0, block_n))[None, :]
+            mask = (rows >= start) & (rows < start + inner) & (across < pitch)
+            offsets = rows.to(tl.int64) * pitch + across
+            total = tl.zeros((piece_rows, block_n), tl.float32)
+            for peer in tl.static_range(ranks):
+                slot = tl.multiple_of(flags.slot_address(state, peer).to(tl.pointer_type(dtype)), 16)
+                total += tl.load(slot + offsets, mask, cache_modifier=".cg").to(tl.float32)
+            if divisor != 1:
+                total = tl.div_rn(total, divisor.to(tl.float32))
+            tl.store(out + (o * inner - start).to(tl.int64) * pitch + offsets, ptx.round_to(total, dtype), mask)
+        piece = flags.claim(state)
+
+    if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
+        # The matmul may still be computing other ranks' rows, with the epoch that `finish` is about to advance.
+        ptx.await_previous_kernel(hopper)
+        flags.finish(state, epoch)

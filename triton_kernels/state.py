@@ -1,0 +1,80 @@
+"""The memory through which the kernels keep in step, in 64-bit words.
+
+A rank's *state* is private. Its workspace, which peers address, holds one *mailbox* for each rank, written only by
+that rank, and one *slot* of data, written only by its owner. Flags hold the epoch of the call that wrote them, so they
+only grow and are never reset.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+import triton.language as tl
+
+MAX_RANKS = tl.constexpr(8)
+
+# The state. Each counter has a cache line to itself.
+EPOCH = tl.constexpr(0)  # calls finished so far
+RECORD = tl.constexpr(1)  # address of MAX_RANKS host words: what went wrong with each peer
+SLOTS = tl.constexpr(8)  # address of each rank's slot
+INBOXES = tl.constexpr(16)  # address of each rank's mailbox here
+OUTBOXES = tl.constexpr(24)  # address of this rank's mailbox at each rank
+CLAIMED = tl.constexpr(32)  # pieces of work handed out
+STAGED = tl.constexpr(48)  # pieces of the shard that are in the slot
+READERS_DONE = tl.constexpr(64)  # programs that have finished reading slots
+MATMULS_DONE = tl.constexpr(80)  # programs of a gather's matmul that have finished
+ARRIVED = tl.constexpr(96)  # from here on: rows gathered so far, for each block of rows
+
+# A mailbox.
+READY = tl.constexpr(0)  # the sender's current call: its epoch, then SIGNATURE_BITS of signature
+DONE = tl.constexpr(1)  # the last call in which the sender has finished reading slots
+TILES = tl.constexpr(8)  # from here on: the last call in which each tile of the sender's slot was written
+
+SIGNATURE_BITS = tl.constexpr(23)  # leaves room for 2**40 calls
+
+
+class Fault(IntEnum):
+    """What a peer did. A record holds this in its low byte, and the call's signature above it."""
+
+    ABSENT = 1
+    DIFFERENT_CALL = 2
+    STALLED = 3
+
+
+ABSENT = tl.constexpr(Fault.ABSENT.value)
+DIFFERENT_CALL = tl.constexpr(Fault.DIFFERENT_CALL.value)
+STALLED = tl.constexpr(Fault.STALLED.value)
+
+
+class TrapError(RuntimeError):
+    """A kernel in the interpreter gave up on a peer, and wrote the cause to its record."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a launcher needs of the workspace, for one call."""
+
+    state: torch.Tensor
+    slot: torch.Tensor  # this rank's, as bytes
+    rank: int
+    ranks: int
+    signature: int
+    timeout_ns: int
+
+
+def mailbox_bytes(flags: int) -> int:
+    return -(-(TILES.value + flags) // 128) * 1024
+
+
+def new_state(
+    slots: Sequence[int], inboxes: Sequence[int], outboxes: Sequence[int], record: int, flags: int
+) -> torch.Tensor:
+    """A rank's state before its first call, on the host, with `flags` row counters."""
+    state = torch.zeros(ARRIVED.value + flags, dtype=torch.int64)
+    state[RECORD.value] = record
+    for start, addresses in ((SLOTS, slots), (INBOXES, inboxes), (OUTBOXES, outboxes)):
+        # Spare lanes repeat real ranks, so that the kernels need no masks.
+        lanes = [addresses[lane % len(addresses)] for lane in range(MAX_RANKS.value)]
+        state[start.value : start.value + len(lanes)] = torch.tensor(lanes)
+    return state
