@@ -1,0 +1,53 @@
+"""Process groups, plain collectives and symmetric memory."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives  # registers the operators' fake kernels
+from torch._C._distributed_c10d import _resolve_process_group
+
+c10d: Any = torch.ops._c10d_functional
+
+
+def resolve_group(name: str) -> dist.ProcessGroup:
+    return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def all_gather(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
+    return c10d.wait_tensor(c10d.all_gather_into_tensor(shard.contiguous(), ranks, group))
+
+
+def reduce_scatter(whole: torch.Tensor, reduction: str, ranks: int, group: str) -> torch.Tensor:
+    return c10d.wait_tensor(c10d.reduce_scatter_tensor(whole.contiguous(), reduction, ranks, group))
+
+
+def symmetric_empty(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that peers can map. The public `empty` draws on a pool, which would keep every outgrown workspace."""
+    from torch._C._distributed_c10d import _SymmetricMemory
+
+    return _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+
+
+def symmetric_rendezvous(memory: torch.Tensor, group: dist.ProcessGroup) -> tuple[list[torch.Tensor], object]:
+    """Each rank's `symmetric_empty` as this rank addresses it, and an object that keeps them mapped."""
+    from torch.distributed import _symmetric_memory
+
+    handle = _symmetric_memory.rendezvous(memory, group)
+    return [handle.get_buffer(rank, memory.shape, torch.uint8) for rank in range(group.size())], (memory, handle)
+
+
+def group_name(argument: object) -> str | None:
+    """In newer torch, a collective's group may be a node that yields the group itself."""
+    if isinstance(argument, str):
+        return argument
+    # A placeholder may bring another group on the next call. Only a constant of the graph has a fixed name.
+    if isinstance(argument, torch.fx.Node) and argument.op == "get_attr":
+        constant = operator.attrgetter(str(argument.target))(argument.graph.owning_module)
+        return getattr(getattr(constant, "real_obj", constant), "group_name", None)
+    return None

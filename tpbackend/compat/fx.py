@@ -1,0 +1,78 @@
+"""Operators, fake tensors and symbolic sizes."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+aten = torch.ops.aten
+UNSAFE_VIEW = aten._unsafe_view.default
+CASTS = frozenset({aten._to_copy.default, torch.ops.prims.convert_element_type.default})
+SCALED_MM = aten._scaled_mm.default
+
+# How to compute each kind of size expression, two arguments at a time.
+SIZE_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    FloorDiv: operator.floordiv,
+    Mod: operator.mod,
+    PythonMod: operator.mod,
+}
+
+
+def schema_of(node: fx.Node) -> torch.FunctionSchema | None:
+    return node.target._schema if isinstance(node.target, OpOverload) else None
+
+
+def is_higher_order(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An operator's argument by name, however it was passed. None if this PyTorch's operator has no such argument."""
+    schema = schema_of(node)
+    for index, declared in enumerate(schema.arguments if schema else ()):
+        if declared.name == name:
+            return node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
+    return None
+
+
+def expression_of(size: int | torch.SymInt) -> Any:
+    """An int, or a sympy expression. Reading it adds no guard."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+
+
+def depends_on_data(tensor: torch.Tensor) -> bool:
+    return bool(free_unbacked_symbols(tensor))
+
+
+def evaluate(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], graph: fx.Graph) -> Any:
+    """The fake value of a call whose arguments may be nodes."""
+    args, kwargs = fx.map_arg((tuple(args), dict(kwargs)), lambda node: node.meta["val"])
+    mode = detect_fake_mode((args, kwargs)) or detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+    assert mode is not None, "the graph has no fake values"
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        return target(*args, **kwargs)
+
+
+def may_write_inputs_later(node: fx.Node) -> bool:
+    """Whether Inductor may turn this functional node into one that overwrites an input, after our passes."""
+    from torch._inductor.fx_passes import reinplace
+
+    scatters = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter, aten.copy)
+    return (
+        is_higher_order(node)
+        or node.target in reinplace.inplaceable_ops
+        or node.target in reinplace.inplaceable_foreach_ops
+        or getattr(node.target, "overloadpacket", None) in scatters
+    )

@@ -1,0 +1,39 @@
+"""What the operators share: how they are registered, and how they choose an algorithm."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from ..compat.inductor import lower_as_collective
+
+_library = torch.library.Library("tpbackend", "DEF")
+
+# The last arguments of every operator.
+COMMON_ARGUMENTS = "int ranks, str group, str kernels, float timeout_s"
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tpbackend::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.tpbackend, name).default
+    # Peers wait for the call, whether or not this rank uses its result.
+    torch.fx.node.has_side_effect(operator)
+    lower_as_collective(operator)
+    return operator
+
+
+class Algorithm(Enum):
+    TRITON = auto()
+    HOST = auto()  # ATen matmuls over shared memory
+    PLAIN = auto()  # the group's own collective, and ATen matmuls
+
+
+def choose(kernels: str, device: torch.device, ranks: int) -> Algorithm:
+    if ranks == 1:
+        return Algorithm.PLAIN
+    if device.type == "cpu":
+        return Algorithm.TRITON if kernels == "triton" else Algorithm.HOST
+    return Algorithm.PLAIN if kernels == "aten" else Algorithm.TRITON

@@ -1,0 +1,89 @@
+"""Say which peer failed a call, and how."""
+
+import functools
+import sys
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ..triton_kernels.state import MAX_RANKS, SIGNATURE_BITS, Fault
+
+
+class PeerError(RuntimeError):
+    """A peer did not do its part of a fused collective."""
+
+
+_EXPLANATIONS = {
+    Fault.ABSENT: "did not make the call within timeout_s",
+    Fault.DIFFERENT_CALL: "made a different call (operator, shape or dtype)",
+    Fault.STALLED: "stopped in the middle of a call for longer than timeout_s",
+}
+_calls: dict[int, str] = {}
+
+
+def sign(call: str) -> int:
+    """The number by which ranks check that they are in the same call."""
+    signature = zlib.crc32(call.encode()) % (1 << SIGNATURE_BITS.value)
+    _calls[signature] = call
+    return signature
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+def explain(signature: int, faults: Mapping[int, Fault]) -> str:
+    causes = [
+        f"{name_ranks([rank for rank in faults if faults[rank] == fault])} {explanation}"
+        for fault, explanation in _EXPLANATIONS.items()
+        if fault in faults.values()
+    ]
+    return f"{_calls[signature]}: {'; '.join(causes)}"
+
+
+class Record:
+    """Host memory where a kernel writes why it traps. It stays readable after the trap has killed the CUDA context."""
+
+    def __init__(self, device: torch.device, ranks: int) -> None:
+        self.words = torch.zeros(MAX_RANKS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self.ranks = ranks
+
+    def read(self) -> str | None:
+        words = self.words.tolist()[: self.ranks]
+        faults = {rank: Fault(word % 256) for rank, word in enumerate(words) if word}
+        return explain(max(words) // 256, faults) if faults else None
+
+
+class _Watchdog:
+    """CUDA reports a trap only as a launch failure, so a thread prints the cause."""
+
+    def __init__(self) -> None:
+        self.records: set[Record] = set()
+        self.lock = threading.RLock()
+        threading.Thread(target=self._watch, name="tpbackend watchdog", daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(0.1)
+            for record in self.records.copy():
+                if record.read():
+                    self.dismiss(record)
+
+    def dismiss(self, record: Record) -> None:
+        with self.lock:
+            if record in self.records and (message := record.read()):
+                print(f"tpbackend: {message}", file=sys.stderr, flush=True)
+            self.records.discard(record)
+
+
+_watchdog = functools.cache(_Watchdog)
+
+
+def watch(record: Record, owner: object) -> None:
+    """Print what appears in `record`, at the latest when `owner` dies or the process ends."""
+    _watchdog().records.add(record)
+    weakref.finalize(owner, _watchdog().dismiss, record)

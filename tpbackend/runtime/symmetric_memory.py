@@ -1,0 +1,55 @@
+"""The provider for the GPUs of one node."""
+
+import os
+import socket
+from pathlib import Path
+
+import torch
+
+from ..compat.distributed import symmetric_empty, symmetric_rendezvous
+from .agreement import Agreement
+from .memory import Memory
+
+
+def _host() -> str:
+    """Containers on different machines often share a host name, but not a boot."""
+    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+
+
+def _obstacle(device: torch.device, places: list[list[str]]) -> str | None:
+    """Why this rank cannot address the others, given the host and GPU of each."""
+    if any(host != _host() for host, _ in places):
+        return "is on another host than some of its peers"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "has no NVIDIA GPU of compute capability 8.0 or later"
+    gpus = [gpu for _, gpu in places]
+    if len(set(gpus)) < len(gpus) and os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
+        return "is in a group whose ranks share a GPU, without TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1"
+    visible = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(torch.cuda.device_count())}
+    for peer, gpu in enumerate(gpus):
+        if gpu not in visible:
+            return f"cannot see the GPU of rank {peer}; CUDA_VISIBLE_DEVICES must list the whole group's"
+        if visible[gpu] != device.index and not torch.cuda.can_device_access_peer(device, visible[gpu]):
+            return f"has no peer access to the GPU of rank {peer}"
+    return None
+
+
+def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
+    places = agreement.exchange([_host(), str(torch.cuda.get_device_properties(device).uuid)])
+    agreement.require(_obstacle(device, places))
+    problem = None
+    try:
+        try:
+            own = symmetric_empty(size, device)
+        except RuntimeError:
+            torch.cuda.empty_cache()  # symmetric memory comes from the driver, not from PyTorch's cache
+            own = symmetric_empty(size, device)
+    except RuntimeError as error:
+        problem = f"cannot allocate {size:,} bytes of symmetric memory ({str(error).splitlines()[0]})"
+    agreement.require(problem)
+    try:
+        buffers, owner = symmetric_rendezvous(own, agreement.group)
+    except RuntimeError as error:
+        problem = f"cannot map its peers' symmetric memory ({str(error).splitlines()[0]})"
+    agreement.require(problem)
+    return Memory(buffers, owner=owner)
