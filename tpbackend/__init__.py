@@ -1,0 +1,10 @@
+"""A `torch.compile` backend that fuses tensor-parallel collectives with the matmuls beside them.
+
+This module imports no PyTorch: `TORCH_LOGS=+tpbackend` makes PyTorch import it while PyTorch itself is starting.
+"""
+
+from .context import Context
+from .hooks import Pass, Stage, hookimpl
+from .report import Decision, decisions
+
+__all__ = ["Context", "Decision", "Pass", "Stage", "decisions", "hookimpl"]

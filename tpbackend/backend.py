@@ -1,0 +1,50 @@
+"""The callable behind `torch.compile(backend="tpbackend")`."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import ops  # noqa: F401 - a cache hit skips the passes, but still calls the operators
+from .compat import inductor
+from .options import parse
+from .pipeline import Pipeline, communicates
+from .plugins import discover
+
+if not inductor.OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= inductor.NEWEST:
+    warnings.warn(f"tpbackend is tested with torch 2.11 to 2.16, not {torch.__version__}", stacklevel=1)
+
+
+class Backend:
+    __name__ = "tpbackend"
+
+    def __init__(self) -> None:
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        available = discover()
+        ours, rest = parse(options or {}, [found.rewrite.name for found in available], inductor.option_names())
+        compiler = inductor.Inductor(rest.pop("mode", mode), rest)
+        pipeline = Pipeline(ours, available)
+        if ours.codegen == "eager":
+            return inductor.compile_eagerly(module, inputs, pipeline)
+        self._used_cuda_graphs |= compiler.uses_cuda_graphs
+        return compiler.compile(module, inputs, pipeline, pipeline.cache_key(), communicates)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        if self._used_cuda_graphs:
+            inductor.reset_cuda_graphs()
+
+
+backend = Backend()

@@ -1,0 +1,81 @@
+"""Find the functional collectives of a graph."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from torch import fx
+
+from ..compat.distributed import c10d, group_name
+from ..compat.fx import argument
+
+WAIT = c10d.wait_tensor.default
+WAIT_MANY = c10d.wait_tensors.default if hasattr(c10d, "wait_tensors") else None
+
+
+class Kind(Enum):
+    ALL_GATHER = "all_gather_into_tensor"
+    ALL_GATHER_COALESCED = "all_gather_into_tensor_coalesced"
+    REDUCE_SCATTER = "reduce_scatter_tensor"
+    REDUCE_SCATTER_COALESCED = "reduce_scatter_tensor_coalesced"
+    ALL_REDUCE = "all_reduce"
+    ALL_REDUCE_COALESCED = "all_reduce_coalesced"
+    ALL_TO_ALL = "all_to_all_single"
+    BROADCAST = "broadcast"
+    GATHER = "gather"
+    REDUCE = "reduce"
+    SCATTER = "scatter"
+
+
+# Each kind's functional operator, and its forms that write to an argument, where this PyTorch has them.
+_KINDS: dict[Any, Kind] = {
+    getattr(c10d, kind.value + suffix).default: kind
+    for kind in Kind
+    for suffix in ("", "_", "_out")
+    if hasattr(c10d, kind.value + suffix)
+}
+
+
+@dataclass(frozen=True)
+class Collective:
+    node: fx.Node
+    kind: Kind
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return argument(self.node, "inputs") or [argument(self.node, "input")]
+
+    @property
+    def group(self) -> str | None:
+        """The process group's name, unless it is known only at run time."""
+        return group_name(argument(self.node, "group_name"))
+
+    @property
+    def ranks(self) -> int | None:
+        """The group's size, for the kinds that state it."""
+        return argument(self.node, "group_size")
+
+    @property
+    def reduction(self) -> str | None:
+        reduction = argument(self.node, "reduce_op")
+        return reduction.lower() if isinstance(reduction, str) else None
+
+    @property
+    def configured(self) -> bool:
+        """Whether it carries settings for its backend, which a rewrite would lose."""
+        return argument(self.node, "config") is not None
+
+
+def as_collective(node: fx.Node) -> Collective | None:
+    return Collective(node, _KINDS[node.target]) if node.op == "call_function" and node.target in _KINDS else None
+
+
+def collectives(graph: fx.Graph, *kinds: Kind) -> list[Collective]:
+    """The collectives of these kinds, or of all kinds, in graph order."""
+    found = (as_collective(node) for node in graph.nodes)
+    return [collective for collective in found if collective and (not kinds or collective.kind in kinds)]
+
+
+def writing_form(kind: Kind) -> Any:
+    """The operator that overwrites its input or, if the result has another shape, writes to its `out` argument."""
+    return getattr(c10d, kind.value + ("_" if hasattr(c10d, kind.value + "_") else "_out")).default

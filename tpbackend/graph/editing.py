@@ -1,0 +1,148 @@
+"""Add nodes to a graph, with the fake values that later passes and Inductor read."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ..compat.fx import SIZE_OPERATORS, evaluate
+from .aliases import views_of
+from .collectives import WAIT
+from .index_map import Axis, Factor, dense_order, merged
+from .sizes import Size, product, shape_of, size_of, strides_of
+
+aten = torch.ops.aten
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+def emit(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a call just before a node, and attribute it to the same source line."""
+    value = evaluate(target, args, kwargs, before.graph)
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta.update({key: before.meta[key] for key in _PROVENANCE if key in before.meta}, val=value)
+    return node
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def drop_waits(node: fx.Node) -> None:
+    """Remove the waits on `node` and on its views."""
+    for view in views_of(node):
+        if view.target is WAIT and view is not node:
+            replace(view, view.all_input_nodes[0])
+
+
+def erase_unused(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """Erase those of `nodes` that nothing else needs, and return the others."""
+    kept = []
+    for node in sorted(nodes, reverse=True):
+        if node.users:
+            kept.append(node)
+        else:
+            node.graph.erase_node(node)
+    return kept
+
+
+def _symbol_sources(graph: fx.Graph) -> dict[Size, tuple[fx.Node, int | None]]:
+    sources: dict[Size, tuple[fx.Node, int | None]] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            sources[size_of(value)] = (node, None)
+        elif isinstance(value, torch.Tensor):
+            for dim, size in enumerate(shape_of(node)):
+                sources.setdefault(size, (node, dim))
+    return sources
+
+
+def _terms(size: Size) -> tuple[Callable[[Any, Any], Any], Sequence[Size]] | None:
+    """One step of computing a symbolic size: an operator, and what to fold it over."""
+    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+        return SIZE_OPERATORS[sympy.Mul], [size.base] * int(size.exp)
+    return next(((fold, size.args) for kind, fold in SIZE_OPERATORS.items() if isinstance(size, kind)), None)
+
+
+def can_emit_sizes(graph: fx.Graph, sizes: Iterable[Size]) -> bool:
+    """Whether these sizes can be computed from the graph's inputs."""
+    pending = [size for size in sizes if not isinstance(size, int)]
+    sources = _symbol_sources(graph) if pending else {}
+    while pending:
+        size = pending.pop()
+        if not size.is_Integer and size not in sources:
+            if (step := _terms(size)) is None:
+                return False
+            pending.extend(step[1])
+    return True
+
+
+def emit_size(before: fx.Node, size: Size) -> int | fx.Node:
+    if isinstance(size, int | sympy.Integer):
+        return int(size)
+    if (source := _symbol_sources(before.graph).get(size)) is not None:
+        return source[0] if source[1] is None else emit(before, aten.sym_size.int, *source)
+    step = _terms(size)
+    assert step is not None, "a proof checks its sizes with can_emit_sizes"
+    return functools.reduce(functools.partial(emit, before, step[0]), [emit_size(before, term) for term in step[1]])
+
+
+def emit_empty_like(node: fx.Node) -> fx.Node:
+    """Allocate, just before `node`, a contiguous tensor for its result."""
+    tensor, shape = node.meta["val"], [emit_size(node, size) for size in shape_of(node)]
+    return emit(node, aten.empty.memory_format, shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def reshape(before: fx.Node, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
+    if shape_of(node) == tuple(shape):
+        return node
+    return emit(before, aten.reshape.default, node, [emit_size(before, size) for size in shape])
+
+
+def _permute(before: fx.Node, node: fx.Node, dims: list[int]) -> fx.Node:
+    return node if dims == sorted(dims) else emit(before, aten.permute.default, node, dims)
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _order(factors: Sequence[Factor]) -> list[int]:
+    order = dense_order(factors)
+    assert order is not None, "a proof checks that its maps cover their source"
+    return order
+
+
+def rearrange(before: fx.Node, node: fx.Node, have: Axis, want: Axis, shape: Sequence[Size]) -> fx.Node:
+    """From a tensor that holds a source's elements in the order `have`, one that holds them in the order `want`."""
+    have, want = merged(have), merged(want)
+    if have != want:
+        if len(have) > 1:
+            node = _permute(before, reshape(before, node, [factor.size for factor in have]), _order(have))
+        if len(want) > 1:
+            node = reshape(before, node, [want[index].size for index in _order(want)])
+            node = _permute(before, node, _inverse(_order(want)))
+    return reshape(before, node, shape)
+
+
+def layout_of(node: fx.Node) -> list[Factor]:
+    return [Factor(size, stride) for size, stride in zip(shape_of(node), strides_of(node), strict=True)]
+
+
+def is_contiguous(node: fx.Node) -> bool:
+    return merged(layout_of(node)) == merged([Factor(product(shape_of(node)), 1)])
+
+
+def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool = False) -> fx.Node:
+    """`node` with the strides of the dense tensor `model`, which the views that follow rely on."""
+    if not copy and merged(layout_of(node)) == merged(layout_of(model)):
+        return node
+    order = _order(layout_of(model))
+    dense = emit(before, aten.clone.default, _permute(before, node, order), memory_format=torch.contiguous_format)
+    return _permute(before, dense, _inverse(order))

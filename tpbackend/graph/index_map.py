@@ -1,0 +1,139 @@
+"""Index maps: where in a source tensor each element of a rearranged tensor comes from.
+
+An axis is a list of factors, slowest first. Write an index along it in the mixed radix of their sizes; each digit times
+its factor's stride, summed over all axes and added to the offset, is a position in the flattened source. An operation
+whose result has no such form returns None.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+from .sizes import Size, divide, is_negative, normal, product
+
+
+class Factor(NamedTuple):
+    size: Size
+    stride: Size
+
+
+Axis = tuple[Factor, ...]
+
+
+def merged(factors: Iterable[Factor]) -> Axis:
+    """The shortest list of factors that counts the same way. It is unique, so equal maps compare equal."""
+    result: list[Factor] = []
+    for factor in factors:
+        if factor.size == 1:
+            continue
+        if result and result[-1].stride == product(factor):
+            factor = Factor(product((result.pop().size, factor.size)), factor.stride)
+        result.append(factor)
+    return tuple(result)
+
+
+def length(axis: Iterable[Factor]) -> Size:
+    return product(factor.size for factor in axis)
+
+
+def dense_order(factors: Sequence[Factor]) -> list[int] | None:
+    """The factors' indices from slowest to fastest, if they count each position from zero up exactly once."""
+    order = [index for index, factor in enumerate(factors) if factor.size == 1]
+    by_stride = {factor.stride: index for index, factor in enumerate(factors) if factor.size != 1}
+    stride = 1
+    while (index := by_stride.pop(stride, None)) is not None:
+        order.append(index)
+        stride = product(factors[index])
+    return order[::-1] if len(order) == len(factors) else None
+
+
+def _regrouped(factors: Axis, shape: Sequence[Size]) -> tuple[Axis, ...] | None:
+    left = list(reversed(factors))
+    axes = []
+    for needed in shape:
+        axis = []
+        while needed != 1:
+            if not left:
+                return None
+            factor = left.pop()
+            if (rest := divide(needed, factor.size)) is not None:
+                axis.append(factor)
+                needed = rest
+            elif (rest := divide(factor.size, needed)) is not None:
+                axis.append(Factor(needed, product((rest, factor.stride))))
+                left.append(Factor(rest, factor.stride))
+                needed = 1
+            else:
+                return None
+        axes.append(tuple(axis))
+    return None if left else tuple(axes)
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    axes: tuple[Axis, ...]
+    offset: Size = 0
+
+    @classmethod
+    def identity(cls, shape: Sequence[Size]) -> "IndexMap":
+        return cls(tuple(merged([Factor(size, product(shape[dim + 1 :]))]) for dim, size in enumerate(shape)))
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(length(axis) for axis in self.axes)
+
+    @property
+    def flat(self) -> Axis:
+        return merged(chain.from_iterable(self.axes))
+
+    def covers(self, count: Size) -> bool:
+        """Whether it holds each of a source's `count` elements exactly once."""
+        return self.offset == 0 and length(self.flat) == count and dense_order(self.flat) is not None
+
+    def reshape(self, shape: Sequence[Size]) -> "IndexMap | None":
+        axes = _regrouped(self.flat, shape)
+        return None if axes is None else IndexMap(axes, self.offset)
+
+    def permute(self, dims: Sequence[int]) -> "IndexMap":
+        return IndexMap(tuple(self.axes[dim] for dim in dims), self.offset)
+
+    def _with_axis(self, dim: int, axis: Iterable[Factor], shift: Size = 0) -> "IndexMap":
+        axes = list(self.axes)
+        axes[dim] = merged(axis)
+        return IndexMap(tuple(axes), normal(self.offset + shift))
+
+    def narrow(self, dim: int, start: Size, count: Size) -> "IndexMap | None":
+        """`count` entries of an axis from `start` on, which must lie within it."""
+        axis = self.axes[dim]
+        if count == 0:
+            return None
+        if count == length(axis):
+            return self
+        # A run of the slowest factor's digits.
+        unit = length(axis[1:])
+        first, digits = divide(start, unit), divide(count, unit)
+        if first is not None and digits is not None:
+            return self._with_axis(dim, (Factor(digits, axis[0].stride), *axis[1:]), first * axis[0].stride)
+        # One of several equal parts.
+        part, parts = divide(start, count), divide(length(axis), count)
+        if not isinstance(part, int) or not isinstance(parts, int) or not (both := _regrouped(axis, (parts, count))):
+            return None
+        shift = 0
+        for factor in reversed(both[0]):
+            part, digit = divmod(part, factor.size)
+            shift += digit * factor.stride
+        return self._with_axis(dim, both[1], shift)
+
+    @staticmethod
+    def cat(parts: Sequence["IndexMap"], dim: int) -> "IndexMap | None":
+        """Equal parts of one source, evenly spaced and ascending, make a new factor."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        stride = normal(parts[1].offset - first.offset)
+        if stride == 0 or is_negative(stride) is not False:
+            return None
+        if any(part != IndexMap(first.axes, normal(first.offset + index * stride)) for index, part in enumerate(parts)):
+            return None
+        return first._with_axis(dim, (Factor(len(parts), stride), *first.axes[dim]))

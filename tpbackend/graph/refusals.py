@@ -1,0 +1,52 @@
+"""Why a collective is left alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..compat.fx import depends_on_data
+from .aliases import mutates
+from .collectives import Collective
+from .editing import can_emit_sizes
+from .sizes import shape_of
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+def refuse_unsupported(collective: Collective) -> Refusal | None:
+    """What rules out any fusion of a gather or scatter. None of it differs between ranks."""
+    source = collective.inputs[0]
+    tensor = source.meta["val"]
+    if mutates(collective.node):
+        return Refusal("it writes to a buffer of the caller's")
+    if collective.configured:
+        return Refusal("it has a config for its backend, which the fused operator could not honour")
+    if collective.group is None:
+        return Refusal("its process group is known only at run time")
+    if tensor.dtype not in _DTYPES:
+        return Refusal(f"its dtype is {tensor.dtype}; the kernels take bfloat16, float16 and float32")
+    if tensor.device.type not in ("cpu", "cuda"):
+        return Refusal(f"it is on {tensor.device.type}; the kernels run on CUDA and CPU")
+    if depends_on_data(tensor) or not can_emit_sizes(source.graph, shape_of(source)):
+        return Refusal("its size does not follow from the sizes of the graph's inputs")
+    if 0 in shape_of(source):
+        return Refusal("it is empty")
+    return None
+
+
+def mutation_between(first: fx.Node, last: fx.Node) -> fx.Node | None:
+    """A node that writes to memory, across which no read may move."""
+    while (first := first.next) is not last:
+        if mutates(first):
+            return first
+    return None
+
+
+def describe(node: fx.Node) -> str:
+    return f"{node.name} ({getattr(node.target, '__name__', node.target)})" if node.op == "call_function" else node.name

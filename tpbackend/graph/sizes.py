@@ -1,0 +1,52 @@
+"""Exact arithmetic on sizes that may be symbolic. It proves by algebra alone, so it never adds a guard."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+
+from ..compat.fx import expression_of
+
+# An int, or an expanded sympy expression, so that == compares values.
+Size: TypeAlias = Any
+
+
+def normal(size: Size) -> Size:
+    if isinstance(size, int):
+        return size
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+def size_of(value: int | torch.SymInt | fx.Node) -> Size:
+    return normal(expression_of(value.meta["val"] if isinstance(value, fx.Node) else value))
+
+
+def shape_of(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(size_of(size) for size in node.meta["val"].shape)
+
+
+def strides_of(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(size_of(stride) for stride in node.meta["val"].stride())
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+def divide(a: Size, b: Size) -> Size | None:
+    """`a / b`, if that is a whole number whatever the symbols stand for."""
+    if b == 0:
+        return None
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    numerator, denominator = sympy.fraction(sympy.together(sympy.cancel(sympy.sympify(a) / b)))
+    return normal(numerator) if denominator == 1 else None
+
+
+def is_negative(size: Size) -> bool | None:
+    """None if it depends on the symbols."""
+    return size < 0 if isinstance(size, int) else size.is_negative

@@ -1,0 +1,85 @@
+"""What must hold for a graph between passes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..compat.fx import depends_on_data, evaluate, schema_of
+from .aliases import mutates, views_of
+from .collectives import WAIT, WAIT_MANY, collectives
+from .sizes import size_of
+from .waits import readers
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_summary(part) for part in value]
+    if isinstance(value, torch.Tensor):
+        return (value.dtype, "data-dependent" if depends_on_data(value) else [size_of(size) for size in value.shape])
+    return None
+
+
+def _values_follow_from_arguments(graph: fx.Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        schema = schema_of(node)
+        if schema is None or not schema.returns:
+            continue
+        if "val" not in node.meta:
+            yield f"{node.name} has no fake value; add nodes with tpbackend.graph.emit"
+        elif {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(node.target.tags):
+            try:
+                actual = _summary(evaluate(node.target, node.args, node.kwargs, graph))
+            except Exception as error:
+                yield f"{node.name} cannot run on its arguments: {error}"
+                continue
+            if actual != _summary(node.meta["val"]):
+                yield f"{node.name} computes {actual}, but is recorded as {_summary(node.meta['val'])}"
+
+
+def _results_are_waited(graph: fx.Graph) -> Iterator[str]:
+    for collective in collectives(graph):
+        node = collective.node
+        parts = [node] if isinstance(node.meta.get("val"), torch.Tensor) else list(node.users)
+        for part in parts:
+            waits = [view for view in views_of(part) if view.target is WAIT]
+            uses = readers(part)
+            waits += [use for use in uses if use.target is WAIT_MANY]
+            if not waits:
+                yield f"{node.name} is never waited for"
+            elif uses and uses[0] < min(waits):
+                yield f"{node.name} is read before its wait"
+
+
+_INVARIANTS: tuple[Callable[[fx.Graph], Iterator[str]], ...] = (_values_follow_from_arguments, _results_are_waited)
+
+
+class Verifier:
+    """Finds what has gone wrong with a graph since the last look. Faults that it came with are not a pass's."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.outputs = self._outputs()
+        self.writers = set(filter(mutates, graph.nodes))
+        self.known = self._faults()
+
+    def _outputs(self) -> Any:
+        return _summary(fx.map_arg(self.graph.output_node().args, lambda node: node.meta.get("val")))
+
+    def _faults(self) -> list[str]:
+        return [fault for invariant in _INVARIANTS for fault in invariant(self.graph)]
+
+    def new_faults(self, *, functional: bool) -> list[str]:
+        try:
+            self.graph.lint()
+        except RuntimeError as error:
+            return [str(error).splitlines()[0]]
+        before, self.known = set(self.known), self._faults()
+        faults = [fault for fault in self.known if fault not in before]
+        if self._outputs() != self.outputs:
+            faults.append(f"the graph returns {self._outputs()} in place of {self.outputs}")
+        if functional:
+            writers = (node for node in self.graph.nodes if mutates(node) and node not in self.writers)
+            faults += [f"{node.name} writes to memory before the MUTATE stage" for node in writers]
+        return faults

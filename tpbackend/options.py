@@ -1,0 +1,90 @@
+"""Read and check the options, from `torch.compile` and from the environment."""
+
+import difflib
+import math
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+_CHOICES = {"fuse": ("auto", "always"), "kernels": ("auto", "triton", "aten"), "codegen": ("inductor", "eager")}
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_LONGEST_TIMEOUT_S = 1e9  # the kernels count nanoseconds in 63 bits
+
+
+@dataclass(frozen=True)
+class Options:
+    passes: Mapping[str, bool] = field(default_factory=dict)
+    fuse: str = "auto"
+    kernels: str = "auto"
+    codegen: str = "inductor"
+    strict: bool = False
+    verify: bool = False
+    timeout_s: float = 600.0
+
+
+NAMES = tuple(option.name for option in fields(Options))
+
+
+def unknown(what: str, value: object, valid: Collection[str]) -> ValueError:
+    nearest = difflib.get_close_matches(str(value), list(valid), n=1, cutoff=0)
+    listed = f" (valid: {', '.join(valid)})" if len(valid) <= 10 else ""
+    return ValueError(f"unknown {what} {value!r}; did you mean {nearest[0]!r}?{listed}")
+
+
+def _from_text(name: str, text: str, variable: str) -> object:
+    if name == "passes":
+        switches = [switch.strip() for switch in text.split(",") if switch.strip()]
+        if unsigned := [switch for switch in switches if switch[0] not in "+-"]:
+            raise ValueError(
+                f"{variable} has {unsigned[0]!r}; write '+{unsigned[0]}' for on or '-{unsigned[0]}' for off"
+            )
+        return {switch[1:]: switch[0] == "+" for switch in switches}
+    if name == "timeout_s":
+        try:
+            return float(text)
+        except ValueError:
+            return text
+    return text if name in _CHOICES else _TRUTH.get(text.lower(), text)
+
+
+def _checked(name: str, value: Any, origin: str, pass_names: Collection[str]) -> Any:
+    if name in _CHOICES:
+        if value not in _CHOICES[name]:
+            raise unknown(f"value for {origin},", value, _CHOICES[name])
+    elif name == "passes":
+        if not isinstance(value, Mapping):
+            raise ValueError(f"{origin} must map pass names to True or False, not be {value!r}")
+        for pass_name, on in value.items():
+            if pass_name not in pass_names:
+                raise unknown("pass" if origin.startswith("option") else f"pass in {origin},", pass_name, pass_names)
+            _checked("strict", on, f"the switch of pass {pass_name!r}", pass_names)
+    elif name == "timeout_s":
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"{origin} must be a positive, finite number of seconds, not {value!r}")
+        return min(float(value), _LONGEST_TIMEOUT_S)
+    elif not isinstance(value, bool):
+        raise ValueError(f"{origin} must be True or False, not {value!r}")
+    return value
+
+
+def parse(
+    given: Mapping[str, Any], pass_names: Collection[str], inductor_names: Collection[str]
+) -> tuple[Options, dict[str, Any]]:
+    """Our options, and the rest, which are Inductor's. An option overrides its variable; `passes` does so by name."""
+    values: dict[str, Any] = {}
+    switches: dict[str, bool] = {}
+    for name in NAMES:
+        variable = f"TPBACKEND_{name.upper()}"
+        text = os.environ.get(variable, "").strip()
+        if text and (name == "passes" or name not in given):
+            values[name] = _checked(name, _from_text(name, text, variable), variable, pass_names)
+            switches.update(values.pop("passes", {}))
+        if name in given:
+            values[name] = _checked(name, given[name], f"option {name!r}", pass_names)
+            switches.update(values.pop("passes", {}))
+    rest = {key: value for key, value in given.items() if key not in NAMES}
+    for key in rest:
+        if key != "mode" and str(key).replace("-", "_") not in inductor_names:
+            raise unknown("option", key, [*NAMES, "mode", *inductor_names])
+    return Options(dict(sorted(switches.items())), **values), rest
