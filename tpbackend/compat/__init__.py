@@ -1,1 +1,1 @@
-"""Every private PyTorch name that tpbackend uses, and every difference between the PyTorch versions that it supports."""
+"""Every private PyTorch name that tpbackend uses, and every difference between the versions that it supports."""

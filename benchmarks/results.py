@@ -1,0 +1,52 @@
+"""Print, store and plot a table of times."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+CONTENDERS = ("tpbackend", "async-TP", "no fusion")
+
+Row = dict[str, Any]
+
+HEADER = f"{'':34}{'floor us':>9}" + "".join(f"{name:>11}" for name in CONTENDERS) + f"{'host us':>9}{'async-TP':>9}"
+
+
+def floor(row: Row) -> float:
+    return max(row["device_us"]["matmul"], row["device_us"]["transfer"])
+
+
+def ratios(row: Row) -> list[float]:
+    return [row["device_us"][name] / floor(row) for name in CONTENDERS]
+
+
+def line(row: Row) -> str:
+    times = "".join(f"{ratio:>9.2f} x" for ratio in ratios(row))
+    return f"{row['shape']:34}{floor(row):>9.0f}{times}" + "".join(f"{us:>9.0f}" for us in row["host_us"].values())
+
+
+def summary(rows: list[Row]) -> str:
+    means = [statistics.geometric_mean(column) for column in zip(*map(ratios, rows), strict=True)]
+    return f"{'geometric mean':43}" + "".join(f"{mean:>9.2f} x" for mean in means)
+
+
+def save(path: Path, run: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": FORMAT_VERSION, **run}, indent=1) + "\n")
+
+
+def plot(path: Path, title: str, rows: list[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for index, (name, colour) in enumerate(zip(CONTENDERS, ("#1b6ca8", "#e08a1e", "#a5a5a5"), strict=True)):
+        positions = [number + (index - 1) * 0.27 for number in range(len(rows))]
+        axes.barh(positions, [ratios(row)[index] for row in rows], 0.27, label=name, color=colour)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row["shape"] for row in rows])
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="time ÷ floor (lower is better)")
+    axes.set_title(title, fontsize=10)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)

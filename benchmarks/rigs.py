@@ -1,0 +1,97 @@
+"""The rigs: where the peers are, and how each contender reaches them."""
+
+import math
+import os
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric_memory
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tpbackend.runtime import loopback
+
+DTYPE = torch.bfloat16
+
+
+def _random_bytes(size: int, *, on_host: bool) -> torch.Tensor:
+    values = torch.randn(size // DTYPE.itemsize, dtype=DTYPE, device="cuda").view(torch.uint8)
+    if not on_host:
+        return values
+    pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True).copy_(values)
+    layout = {"shape": (size,), "typestr": "|u1", "data": (pinned.data_ptr(), False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout, keep_alive=pinned), device="cuda")
+
+
+class Loopback:
+    """Rank 0 of a group whose peers are buffers of random numbers: in this GPU (solo) or across PCIe (link)."""
+
+    rank = 0
+
+    def __init__(self, ranks: int, size: int, *, link: bool) -> None:
+        self.ranks = ranks
+        self.memory = [_random_bytes(size, on_host=link and rank > 0) for rank in range(ranks)]
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        self.group = dist.group.WORLD
+        loopback.play_peers(self.group, lambda rank, _: self.memory[rank])
+        # async-TP's barriers do nothing here, which favours it.
+        self.async_tp_bytes = 0
+        symmetric_memory.get_symm_mem_workspace = self._async_tp_workspace
+
+    def _async_tp_workspace(self, group_name: str, min_size: int) -> SimpleNamespace:
+        self.async_tp_bytes = max(self.async_tp_bytes, min_size)
+        return SimpleNamespace(rank=0, world_size=self.ranks, get_buffer=self.buffer, barrier=lambda channel=0: None)
+
+    def buffer(self, rank: int, shape: Sequence[int], dtype: torch.dtype, storage_offset: int = 0) -> torch.Tensor:
+        return self.memory[rank].view(dtype)[storage_offset:][: math.prod(shape)].view(shape)
+
+    def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> None:
+        for rank, part in enumerate(out.view(self.ranks, *shard.shape)):
+            part.copy_(self.buffer(rank, shard.shape, shard.dtype) if rank else shard)
+
+    def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor) -> None:
+        parts = torch.empty_like(whole)
+        self.all_gather(parts, whole[: len(out)])
+        torch.sum(parts.view(self.ranks, *out.shape), 0, out=out)
+
+    def receive(self, target: torch.Tensor) -> None:
+        """One copy of as many bytes as `target` has."""
+        target.copy_(self.memory[1][: len(target)])
+
+    def exact_sum(self, partial: torch.Tensor) -> torch.Tensor:
+        own = partial[: len(partial) // self.ranks]
+        return own + sum(self.buffer(rank, own.shape, DTYPE).float() for rank in range(1, self.ranks))
+
+
+class Real:
+    """The ranks that torchrun started, with NCCL."""
+
+    def __init__(self) -> None:
+        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.shares_gpu = torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"])
+        if self.shares_gpu:
+            from examples.demo_setup import gpu_sharing
+
+            os.environ.update(gpu_sharing(self.rank))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        dist.init_process_group("nccl")
+        self.group = dist.group.WORLD
+
+    def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> None:
+        dist.all_gather_into_tensor(out, shard)
+
+    def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor) -> None:
+        dist.reduce_scatter_tensor(out, whole)
+
+    def receive(self, target: torch.Tensor) -> None:
+        workspace = symmetric_memory.get_symm_mem_workspace(self.group.group_name, len(target))
+        target.copy_(workspace.get_buffer((self.rank + 1) % self.ranks, target.shape, torch.uint8))
+
+    def exact_sum(self, partial: torch.Tensor) -> torch.Tensor:
+        out = partial.new_empty(len(partial) // self.ranks, partial.shape[1])
+        self.reduce_scatter(out, partial)
+        return out
+
+
+Rig = Loopback | Real

@@ -1,0 +1,64 @@
+"""The problems that are timed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One rank's share. A gather has one `k` and a width for each weight; a scatter has a depth for each term."""
+
+    kind: str  # "gather" or "scatter"
+    name: str
+    tokens: int
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    backward: bool = False  # the weights are untransposed, as an input's gradient reads them
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}, {self.tokens}"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int = 128
+
+    def shapes(self, tokens: int, ranks: int, *, backward: bool = False) -> list[Shape]:
+        q, kv = self.heads * self.head_size // ranks, self.kv_heads * self.head_size // ranks
+        hidden, mlp = (self.hidden,), self.intermediate // ranks
+        columnwise = {"qkv": (q, kv, kv), "gate+up": (mlp, mlp)}
+        rowwise = {"out": (q,), "down": (mlp,)}
+        gathers, scatters = (rowwise, columnwise) if backward else (columnwise, rowwise)
+        return [
+            *(Shape("gather", f"{self.name} {name}", tokens, hidden, ns, backward) for name, ns in gathers.items()),
+            *(Shape("scatter", f"{self.name} {name}", tokens, ks, hidden, backward) for name, ks in scatters.items()),
+        ]
+
+
+LLAMA_8B = Model("8B", 4096, 14336, 32, 8)
+LLAMA_70B = Model("70B", 8192, 28672, 64, 8)
+OTHERS = (Model("Qwen2.5 32B", 5120, 27648, 40, 8), Model("Gemma 2 9B", 3584, 14336, 16, 8, 256))
+
+SUITES = ("llama", "balanced", "backward", "ragged", "others", "long")
+
+
+def suite(name: str, ranks: int) -> list[Shape]:
+    if name == "balanced":  # across PCIe, the transfer takes about as long as the matmul
+        gathers = [(8192, 2048, 14336), (4096, 4096, 14336), (4096, 4096, 28672)]
+        scatters = [(8192, 14336, 2048), (8192, 14336, 4096), (4096, 7168, 4096)]
+        kinds = [("gather", gathers), ("scatter", scatters)]
+        return [Shape(kind, f"{k}x{n}", m, (k,), (n,)) for kind, sizes in kinds for m, k, n in sizes]
+    models = OTHERS if name == "others" else (LLAMA_8B,) if name == "long" else (LLAMA_8B, LLAMA_70B)
+    counts = {"ragged": (2200, 7000), "long": (8192, 81920)}.get(name, (2048, 8192))
+    shapes = [
+        shape
+        for model in models
+        for tokens in counts
+        for shape in model.shapes(tokens // ranks * ranks, ranks, backward=name == "backward")
+    ]
+    names = list(dict.fromkeys(shape.name for shape in shapes))
+    return sorted(shapes, key=lambda shape: (shape.kind, names.index(shape.name)))

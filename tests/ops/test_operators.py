@@ -1,0 +1,172 @@
+"""The fused operators on real ranks, against float64 products of every rank's operands."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.programs import assert_equal, calls_of, world
+from tests.support.ranks import device
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
+from tpbackend.triton_kernels import launch
+
+# What one rounding of a product, and one more of the sum over ranks, explain.
+TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+# outer, inner, the width that all matmuls share, and their other widths
+TIDY = (1, 32, 64, (64, 128))
+RAGGED = (2, 13, 37, (5, 70, 9))
+SHAPES = [TIDY, RAGGED, (5, 1, 130, (1,)), (1, 1, 1, (3,)), (1, 35, 8, (8, 16, 3, 8, 2))]
+LARGE = [(1, 512, 1024, (1536, 256, 256)), (2, 333, 1099, (2100, 131)), (3, 128, 4104, (72,))]
+
+
+def _operand(rank, index, *shape, dtype):
+    """Any rank can make any rank's operand."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(rank * 100 + index)).to(device(), dtype)
+
+
+def _laid_out(matrix, layout):
+    if layout == "transposed":
+        return matrix.mT.contiguous().mT
+    if layout == "offset":  # starts off a 16-byte boundary, with gaps between its rows
+        return torch.nn.functional.pad(matrix, (1, 2))[..., 1:-2]
+    return matrix
+
+
+def run_gather(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, group=None, timeout_s=100.0):
+    outer, inner, k, widths = shape
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    shards = [_operand(peer, seed, outer, inner, k, dtype=dtype) for peer in range(size)]
+    weights = [_laid_out(_operand(rank, 1 + i, k, n, dtype=dtype), layout) for i, n in enumerate(widths)]
+    name = group.group_name if group else world()
+    results = ALL_GATHER_MATMUL(_laid_out(shards[rank], layout), weights, True, size, name, kernels, timeout_s)
+    whole = torch.cat(shards, 1).flatten(0, 1)
+    assert all(result.is_contiguous() for result in results)
+    assert torch.equal(results[-1], whole)
+    expected = [(whole.double() @ weight.double()).to(dtype) for weight in weights]
+    assert_equal(results[:-1], expected, tolerance or TOLERANCE[dtype])
+    return results
+
+
+def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, reduction="sum", timeout_s=100.0):
+    outer, inner, n, depths = shape
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def terms(peer):
+        # Ranks need not contract over the same length.
+        lengths = [k and k + 8 * (peer % 2) for k in depths]
+        inputs = [_operand(peer, seed + i, outer, size * inner, k, dtype=dtype) for i, k in enumerate(lengths)]
+        return inputs, [_operand(peer, 50 + i, k, n, dtype=dtype) for i, k in enumerate(lengths)]
+
+    inputs, weights = ([_laid_out(operand, layout) for operand in side] for side in terms(rank))
+    result = MATMUL_REDUCE_SCATTER(inputs, weights, reduction, size, world(), kernels, timeout_s)
+    rows = slice(rank * inner, (rank + 1) * inner)
+    total = sum(a[:, rows].double() @ b.double() for peer in range(size) for a, b in zip(*terms(peer), strict=True))
+    assert result.is_contiguous()
+    assert_equal(result, (total / size if reduction == "avg" else total).to(dtype), tolerance or TOLERANCE[dtype])
+    return result
+
+
+def _run_all(shapes, dtype, kernels, layouts=("plain",)):
+    def run():
+        for seed, shape in enumerate(shapes):
+            for layout in layouts:
+                run_gather(shape, dtype, kernels, layout, seed)
+                run_scatter(shape, dtype, kernels, layout, seed, reduction="avg" if seed % 2 else "sum")
+
+    with mock.patch.object(launch.Launch, "__new__", side_effect=launch.Launch.__new__) as launches:
+        assert not [name for name in calls_of(run) if "c10d" in name]
+    return launches.call_count
+
+
+@pytest.mark.parametrize("kernels", ["auto", "triton"])
+@pytest.mark.parametrize("size", range(1, 9))
+def test_any_group_size(ranks, size, kernels):
+    launches = 8 if kernels == "triton" and size > 1 else 0
+    assert (
+        ranks(size).run(_run_all, [(1, 16, 32, (32,)), (2, 7, 9, (5, 3))], torch.bfloat16, kernels) == [launches] * size
+    )
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.versions), torch.float16, torch.float32]
+)
+def test_ragged_and_unaligned_shapes(ranks, dtype, kernels):
+    assert ranks(3).run(_run_all, SHAPES, dtype, kernels) == [4 * len(SHAPES) * (kernels == "triton")] * 3
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_transposed_and_offset_operands(ranks, kernels):
+    launches = ranks(2).run(_run_all, [TIDY, RAGGED], torch.float32, kernels, ("transposed", "offset"))
+    assert launches == [16 * (kernels == "triton")] * 2
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_empty_operands(ranks, kernels):
+    shapes = [(0, 4, 8, (8,)), (2, 0, 8, (8,)), (1, 4, 0, (8,)), (1, 4, 8, (0, 8)), (1, 4, 8, (0,))]
+    assert ranks(2).run(_run_all, shapes, torch.float32, kernels) == [8 * (kernels == "triton")] * 2
+
+
+def _run_on_grid(programs):
+    with mock.patch.object(launch, "INTERPRETER", launch.Chip(0, programs, 1 << 30)):
+        launch.chip_of.cache_clear()
+        try:
+            return _run_all([RAGGED], torch.float32, "triton")
+        finally:
+            launch.chip_of.cache_clear()
+
+
+def test_no_program_waits_for_one_that_is_not_running(ranks):
+    # The interpreter runs programs one after another, and by default there are three.
+    for programs in (1, 7):
+        assert ranks(3).run(_run_on_grid, programs) == [4] * 3
+
+
+def _outputs_survive_the_next_call(kernels):
+    first = [*run_gather(TIDY, torch.float32, kernels), run_scatter(TIDY, torch.float32, kernels)]
+    copies = [result.clone() for result in first]
+    run_gather(TIDY, torch.float32, kernels, seed=7)
+    run_scatter(TIDY, torch.float32, kernels, seed=7)
+    again = [*run_gather(TIDY, torch.float32, kernels), run_scatter(TIDY, torch.float32, kernels)]
+    return all(map(torch.equal, first, copies)), all(map(torch.equal, again, copies))
+
+
+@pytest.mark.parametrize(
+    ("where", "kernels"), [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
+)
+def test_outputs_own_their_memory_and_repeat_bit_for_bit(ranks, where, kernels):
+    assert ranks(3, where).run(_outputs_survive_the_next_call, kernels) == [(True, True)] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(2, torch.bfloat16), (3, torch.bfloat16), (3, torch.float16), (2, torch.float32)]
+)
+def test_on_gpu(ranks, size, dtype):
+    shapes = [*SHAPES, *LARGE]
+    assert ranks(size, "cuda").run(_run_all, shapes, dtype, "auto", ("plain", "transposed")) == [8 * len(shapes)] * size
+
+
+@pytest.mark.gpu
+def test_eight_ranks_on_gpu(ranks):
+    assert ranks(8, "cuda").run(_run_all, [RAGGED, LARGE[0]], torch.bfloat16, "auto") == [8] * 8
+    ranks(8, "cuda").close()
+
+
+def _error_with_tf32(setting):
+    torch.backends.cuda.matmul.fp32_precision = setting
+    try:
+        product, whole = run_gather((1, 64, 256, (64,)), torch.float32, "auto", tolerance=2e-3)
+        run_scatter((1, 64, 64, (256,)), torch.float32, "auto", tolerance=2e-3)
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+    exact = whole.double() @ _operand(dist.get_rank(), 1, 256, 64, dtype=torch.float64)
+    return ((product - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.gpu
+def test_float32_follows_the_tf32_setting(ranks):
+    assert max(ranks(2, "cuda").run(_error_with_tf32, "ieee")) < 1e-6
+    assert min(ranks(2, "cuda").run(_error_with_tf32, "tf32")) > 1e-4

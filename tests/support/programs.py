@@ -1,0 +1,115 @@
+"""Write small distributed programs, compile them, and compare them with eager."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _get_work_registry_size
+from torch.utils._pytree import tree_leaves
+
+import tpbackend
+from tests.support.ranks import device
+from tpbackend.pipeline import Pipeline
+
+c10d = torch.ops._c10d_functional
+wait = c10d.wait_tensor
+
+# The relative error of a whole tensor that rounding explains.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def world():
+    return dist.group.WORLD.group_name
+
+
+def start_gather(x):
+    return c10d.all_gather_into_tensor(x.contiguous(), dist.get_world_size(), world())
+
+
+def gather(x, dim=0):
+    whole = wait(start_gather(x))
+    return whole if dim == 0 else torch.cat(whole.chunk(dist.get_world_size()), dim)
+
+
+def scatter(x, dim=0, reduction="sum"):
+    ranks = dist.get_world_size()
+    dealt = x if dim == 0 else torch.cat(x.chunk(ranks, dim))
+    return wait(c10d.reduce_scatter_tensor(dealt.contiguous(), reduction, ranks, world()))
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(device(), dtype)
+
+
+def assert_equal(actual, expected, tolerance=None):
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        error, scale = (ours.double() - theirs.double()).norm().item(), theirs.double().norm().item()
+        assert error <= (tolerance or TOLERANCE[theirs.dtype]) * scale, f"error {error:.3g} in a norm of {scale:.3g}"
+
+
+def pending_work():
+    return _get_work_registry_size()
+
+
+def calls_of(function):
+    """How often a call of `function` enters each operator."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return Counter(event.name for event in profile.events())
+
+
+@dataclass
+class Compiled:
+    graphs: list[list[str]] = field(default_factory=list)  # each graph's operators, after the passes
+    decisions: list[tpbackend.Decision] = field(default_factory=list)
+
+    @property
+    def outcomes(self):
+        return [decision.outcome for decision in self.decisions]
+
+    @property
+    def operators(self):
+        return [name for graph in self.graphs for name in graph]
+
+
+@contextlib.contextmanager
+def observed():
+    """What the pipeline makes of the graphs that are compiled meanwhile. Inductor's graph caches are off."""
+    compiled, apply = Compiled(), Pipeline.__call__
+
+    def observe(self, graph):
+        apply(self, graph)
+        calls = [node.target for node in graph.nodes if node.op == "call_function"]
+        compiled.graphs.append([target.__name__.split(".")[0] for target in calls])
+
+    tpbackend.decisions(clear=True)
+    with (
+        mock.patch.object(Pipeline, "__call__", observe),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield compiled
+    compiled.decisions = tpbackend.decisions(clear=True)
+
+
+def compile_program(function, dynamic=False, **options):
+    options = {"codegen": "eager", "verify": True, "timeout_s": 200, **options}
+    return torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=dynamic, options=options)
+
+
+def check(function, *inputs, eager=None, **options):
+    """Assert that the compiled function returns and leaves what eager does. Returns what was compiled."""
+    copies = [x.clone() for x in inputs]
+    expected = (eager or function)(*copies)
+    pending = pending_work()
+    torch.compiler.reset()
+    with observed() as compiled:
+        actual = compile_program(function, **options)(*inputs)
+    assert pending_work() <= pending
+    assert_equal(actual, expected)
+    assert_equal(inputs, copies)
+    return compiled
