@@ -59,7 +59,7 @@ def _gather(rig: Rig, shape: Shape) -> Problem:
         return [*(rows @ weight.to(dtype) for weight in weights), rows]
 
     runs: dict[str, Run] = {
-        "tpbackend": lambda: ALL_GATHER_MATMUL(shard_3d, weights, True, rig.ranks, group, *_SETTINGS),
+        "tpbackend": lambda: ALL_GATHER_MATMUL(shard_3d, weights, True, *_SETTINGS, rig.ranks, group),
         "async-TP": lambda: torch.ops.symm_mem.fused_all_gather_matmul(shard, weights, 0, group),
         "no fusion": unfused,
         "matmul": lambda: whole @ joined,
@@ -82,7 +82,7 @@ def _scatter(rig: Rig, shape: Shape) -> Problem:
         return out
 
     runs: dict[str, Run] = {
-        "tpbackend": lambda: [MATMUL_REDUCE_SCATTER(inputs_3d, weights, "sum", rig.ranks, group, *_SETTINGS)],
+        "tpbackend": lambda: [MATMUL_REDUCE_SCATTER(inputs_3d, weights, "sum", *_SETTINGS, rig.ranks, group)],
         # async-TP cannot fuse a sum of matmuls, so it gets them already joined into one.
         "async-TP": lambda: torch.ops.symm_mem.fused_matmul_reduce_scatter(left, right, "sum", 0, group),
         "no fusion": unfused,

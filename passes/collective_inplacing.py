@@ -8,11 +8,11 @@ from tpbackend.graph import (
     Kind,
     Refusal,
     collectives,
-    emit_empty_like,
+    has_known_size,
     is_contiguous,
     mutates,
+    run_in_place,
     why_not_overwritable,
-    writing_form,
 )
 
 
@@ -26,18 +26,14 @@ class CollectiveInplacing:
     def apply(self, graph: fx.Graph, context: Context) -> None:
         kinds = (Kind.ALL_REDUCE, Kind.ALL_REDUCE_COALESCED, Kind.BROADCAST, Kind.ALL_GATHER)
         for collective in collectives(graph, *kinds):
-            node = collective.node
-            if mutates(node):
+            if mutates(collective.node):
                 context.in_place(collective, "it already was")
             elif refusal := _refuse(collective, context):
                 context.left(collective, refusal)
-            elif collective.kind is Kind.ALL_GATHER:
-                node.target = writing_form(collective.kind)
-                node.update_kwarg("out", emit_empty_like(node))
-                context.in_place(collective, "it writes into a planned buffer")
             else:
-                node.target = writing_form(collective.kind)
-                context.in_place(collective, "it overwrites its input")
+                run_in_place(collective)
+                target = "a planned buffer" if collective.kind is Kind.ALL_GATHER else "its input"
+                context.in_place(collective, f"it writes into {target}")
 
 
 def _refuse(collective: Collective, context: Context) -> Refusal | None:
@@ -46,7 +42,7 @@ def _refuse(collective: Collective, context: Context) -> Refusal | None:
     if collective.configured:
         return Refusal("it has a config for its backend")
     if collective.kind is Kind.ALL_GATHER:
-        return None
+        return None if has_known_size(collective.node) else Refusal("its size is known only at run time")
     if len(set(collective.inputs)) < len(collective.inputs):
         return Refusal("it is given the same tensor twice")
     for source in collective.inputs:

@@ -27,7 +27,7 @@ class MatmulReduceScatter:
 def _fuse(producers: Producers, context: Context) -> None:
     scatter, options = producers.scatter, context.options
     inputs, weights = producers.prepare(), [matmul.right for matmul in producers.matmuls]
-    settings = (scatter.ranks, scatter.group, options.kernels, options.timeout_s)
+    settings = (options.kernels, options.timeout_s, scatter.ranks, scatter.group)
     producers.replace_scatter(emit(scatter.node, MATMUL_REDUCE_SCATTER, inputs, weights, scatter.reduction, *settings))
 
 

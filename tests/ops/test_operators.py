@@ -40,7 +40,7 @@ def run_gather(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, gr
     shards = [_operand(peer, seed, outer, inner, k, dtype=dtype) for peer in range(size)]
     weights = [_laid_out(_operand(rank, 1 + i, k, n, dtype=dtype), layout) for i, n in enumerate(widths)]
     name = group.group_name if group else world()
-    results = ALL_GATHER_MATMUL(_laid_out(shards[rank], layout), weights, True, size, name, kernels, timeout_s)
+    results = ALL_GATHER_MATMUL(_laid_out(shards[rank], layout), weights, True, kernels, timeout_s, size, name)
     whole = torch.cat(shards, 1).flatten(0, 1)
     assert all(result.is_contiguous() for result in results)
     assert torch.equal(results[-1], whole)
@@ -60,7 +60,7 @@ def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, r
         return inputs, [_operand(peer, 50 + i, k, n, dtype=dtype) for i, k in enumerate(lengths)]
 
     inputs, weights = ([_laid_out(operand, layout) for operand in side] for side in terms(rank))
-    result = MATMUL_REDUCE_SCATTER(inputs, weights, reduction, size, world(), kernels, timeout_s)
+    result = MATMUL_REDUCE_SCATTER(inputs, weights, reduction, kernels, timeout_s, size, world())
     rows = slice(rank * inner, (rank + 1) * inner)
     total = sum(a[:, rows].double() @ b.double() for peer in range(size) for a, b in zip(*terms(peer), strict=True))
     assert result.is_contiguous()

@@ -8,23 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.utils import counters
-from torch._inductor import config, ir, lowering
+from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 OLDEST, NEWEST = (2, 11), (2, 16)
-
-
-def lower_as_collective(operator: Any) -> None:
-    """Inductor keeps only its own kind of collective in order. Reordering ours against c10d's could deadlock."""
-
-    def lower(*args: Any) -> Any:
-        result = ir._CollectiveKernel.create_out_of_place(operator, *args)
-        return (
-            [ir.TensorBox.create(part) for part in result] if isinstance(result, list) else ir.TensorBox.create(result)
-        )
-
-    lowering.add_layout_constraint(operator, lowering.constrain_to_fx_strides)
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
 
 
 def option_names() -> list[str]:

@@ -1,8 +1,8 @@
 """Reading and editing FX graphs, for the built-in passes and for plugins."""
 
 from .aliases import mutates, why_not_overwritable
-from .collectives import Collective, Kind, collectives, writing_form
-from .editing import emit, emit_empty_like, is_contiguous, replace
+from .collectives import Collective, Kind, collectives
+from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
 from .gathers import Consumers, prove_consumers
 from .refusals import Refusal
 from .scatters import Producers, prove_producers
@@ -17,8 +17,8 @@ __all__ = [
     "awaited_inputs",
     "collectives",
     "emit",
-    "emit_empty_like",
     "first_overwrite",
+    "has_known_size",
     "is_contiguous",
     "mutates",
     "prove_consumers",
@@ -26,8 +26,8 @@ __all__ = [
     "readers",
     "replace",
     "results",
+    "run_in_place",
     "split_joint_waits",
     "wait_before",
     "why_not_overwritable",
-    "writing_form",
 ]

@@ -54,6 +54,8 @@ def views_of(node: fx.Node) -> list[fx.Node]:
 def why_not_overwritable(node: fx.Node) -> str | None:
     """Why the one reader of `node` must not overwrite it. None if that is proven safe."""
     tensor = node.meta["val"]
+    if base_of(node).op != "call_function":
+        return "is an input or a constant of the graph"
     while True:
         if any(user.op == "output" for user in node.users):
             return "is returned, or saved for backward"
@@ -62,8 +64,6 @@ def why_not_overwritable(node: fx.Node) -> str | None:
         if (parent := viewed(node)) is None:
             break
         node = parent
-    if node.op != "call_function":
-        return "is an input or a constant of the graph"
     producer = node
     if node.target is operator.getitem:
         producer = node.all_input_nodes[0]

@@ -74,8 +74,3 @@ def collectives(graph: fx.Graph, *kinds: Kind) -> list[Collective]:
     """The collectives of these kinds, or of all kinds, in graph order."""
     found = (as_collective(node) for node in graph.nodes)
     return [collective for collective in found if collective and (not kinds or collective.kind in kinds)]
-
-
-def writing_form(kind: Kind) -> Any:
-    """The operator that overwrites its input or, if the result has another shape, writes to its `out` argument."""
-    return getattr(c10d, kind.value + ("_" if hasattr(c10d, kind.value + "_") else "_out")).default

@@ -8,9 +8,11 @@ import sympy
 import torch
 from torch import fx
 
+from ..compat.distributed import c10d
 from ..compat.fx import SIZE_OPERATORS, evaluate
+from ..compat.lowering import PLANNED
 from .aliases import views_of
-from .collectives import WAIT
+from .collectives import WAIT, Collective, Kind
 from .index_map import Axis, Factor, dense_order, merged
 from .sizes import Size, product, shape_of, size_of, strides_of
 
@@ -83,6 +85,11 @@ def can_emit_sizes(graph: fx.Graph, sizes: Iterable[Size]) -> bool:
     return True
 
 
+def has_known_size(node: fx.Node) -> bool:
+    """Whether a tensor's shape follows from the sizes of the graph's inputs, and not from data."""
+    return can_emit_sizes(node.graph, shape_of(node))
+
+
 def emit_size(before: fx.Node, size: Size) -> int | fx.Node:
     if isinstance(size, int | sympy.Integer):
         return int(size)
@@ -93,10 +100,16 @@ def emit_size(before: fx.Node, size: Size) -> int | fx.Node:
     return functools.reduce(functools.partial(emit, before, step[0]), [emit_size(before, term) for term in step[1]])
 
 
-def emit_empty_like(node: fx.Node) -> fx.Node:
-    """Allocate, just before `node`, a contiguous tensor for its result."""
+def run_in_place(collective: Collective) -> None:
+    """Make a collective overwrite its input or, if it is an all-gather, fill a buffer that the graph allocates."""
+    node = collective.node
+    if collective.kind is not Kind.ALL_GATHER:
+        node.target = getattr(c10d, f"{collective.kind.value}_").default
+        return
     tensor, shape = node.meta["val"], [emit_size(node, size) for size in shape_of(node)]
-    return emit(node, aten.empty.memory_format, shape, dtype=tensor.dtype, device=tensor.device)
+    node.target = c10d.all_gather_into_tensor_out.default
+    node.update_kwarg("out", emit(node, aten.empty.memory_format, shape, dtype=tensor.dtype, device=tensor.device))
+    node.meta[PLANNED] = True
 
 
 def reshape(before: fx.Node, node: fx.Node, shape: Sequence[Size]) -> fx.Node:

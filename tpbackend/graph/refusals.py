@@ -8,7 +8,7 @@ from torch import fx
 from ..compat.fx import depends_on_data
 from .aliases import mutates
 from .collectives import Collective
-from .editing import can_emit_sizes
+from .editing import has_known_size
 from .sizes import shape_of
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,7 +33,7 @@ def refuse_unsupported(collective: Collective) -> Refusal | None:
         return Refusal(f"its dtype is {tensor.dtype}; the kernels take bfloat16, float16 and float32")
     if tensor.device.type not in ("cpu", "cuda"):
         return Refusal(f"it is on {tensor.device.type}; the kernels run on CUDA and CPU")
-    if depends_on_data(tensor) or not can_emit_sizes(source.graph, shape_of(source)):
+    if depends_on_data(tensor) or not has_known_size(source):
         return Refusal("its size does not follow from the sizes of the graph's inputs")
     if 0 in shape_of(source):
         return Refusal("it is empty")

@@ -55,10 +55,10 @@ def _in_triton(
 
 
 def _run(
-    shard: torch.Tensor, weights: list[torch.Tensor], keep: bool, ranks: int, group: str, kernels: str, timeout_s: float
+    shard: torch.Tensor, weights: list[torch.Tensor], keep: bool, kernels: str, timeout_s: float, ranks: int, group: str
 ) -> list[torch.Tensor]:
     if shard.numel() == 0:
-        return [empty.zero_() for empty in _fake(shard, weights, keep, ranks)]
+        return [empty.zero_() for empty in _fake(shard, weights, keep, kernels, timeout_s, ranks, group)]
     call = f"all_gather_matmul of {list(shard.shape)} {shard.dtype} in group {group!r}"
     result = None
     match choose(kernels, shard.device, ranks):
@@ -70,7 +70,9 @@ def _run(
     return [*products, gathered.contiguous()] if keep else products
 
 
-def _fake(shard: torch.Tensor, weights: list[torch.Tensor], keep: bool, ranks: int, *_: object) -> list[torch.Tensor]:
+def _fake(
+    shard: torch.Tensor, weights: list[torch.Tensor], keep: bool, kernels: str, timeout_s: float, ranks: int, group: str
+) -> list[torch.Tensor]:
     outer, inner, k = shard.shape
     widths = [weight.shape[1] for weight in weights] + [k] * keep
     return [shard.new_empty(outer * ranks * inner, width) for width in widths]

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..compat.inductor import lower_as_collective
+from ..compat.lowering import lower_as_collective
 
 _library = torch.library.Library("tpbackend", "DEF")
 
-# The last arguments of every operator.
-COMMON_ARGUMENTS = "int ranks, str group, str kernels, float timeout_s"
+# The last arguments of every operator. Inductor takes the very last for the name of the group.
+COMMON_ARGUMENTS = "str kernels, float timeout_s, int ranks, str group"
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -69,15 +69,15 @@ def _run(
     inputs: list[torch.Tensor],
     weights: list[torch.Tensor],
     reduction: str,
-    ranks: int,
-    group: str,
     kernels: str,
     timeout_s: float,
+    ranks: int,
+    group: str,
 ) -> torch.Tensor:
     like = inputs[0]
     outer, inner, n = like.shape[0], like.shape[1] // ranks, weights[0].shape[1]
     if outer * inner * n == 0:
-        return _fake(inputs, weights, reduction, ranks)
+        return like.new_empty(outer, inner, n)
     terms = [(a.flatten(0, 1), b) for a, b in zip(inputs, weights, strict=True)]
     shape = (outer, ranks, inner, n)
     call = f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {like.dtype} in group {group!r}"
@@ -91,7 +91,13 @@ def _run(
 
 
 def _fake(
-    inputs: list[torch.Tensor], weights: list[torch.Tensor], reduction: str, ranks: int, *_: object
+    inputs: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    reduction: str,
+    kernels: str,
+    timeout_s: float,
+    ranks: int,
+    group: str,
 ) -> torch.Tensor:
     outer, rows, _k = inputs[0].shape
     return inputs[0].new_empty(outer, rows // ranks, weights[0].shape[1])

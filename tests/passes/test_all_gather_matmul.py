@@ -1,0 +1,229 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.programs import assert_equal, check, compile_program, gather, observed, randn, start_gather, wait
+
+GATHERS = {"all_gather_into_tensor", "all_gather_into_tensor_out"}
+
+
+def _on_dimension(shape, dim, dtype, options):
+    compiled = check(
+        lambda x, w: F.linear(gather(x, dim), w),
+        randn(*shape, dtype=dtype),
+        randn(5, shape[-1], dtype=dtype),
+        **options,
+    )
+    assert not {"mm", "cat", "clone", "wait_tensor", *GATHERS} & set(compiled.operators)
+    return compiled.outcomes
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype", "options"),
+    [
+        ((4, 8), 0, torch.float32, {}),
+        ((1, 8), 0, torch.float16, {}),
+        ((1, 4, 8), 1, torch.bfloat16, {}),
+        ((2, 4, 8), 0, torch.float32, {}),
+        pytest.param((2, 4, 8), 1, torch.float32, {"codegen": "inductor"}, marks=pytest.mark.versions),
+        ((2, 1, 7), 1, torch.float32, {"kernels": "triton"}),
+        ((2, 3, 4, 8), 1, torch.float32, {"passes": {"wait_insertion": False}}),
+        ((2, 3, 4, 8), 2, torch.float32, {}),
+    ],
+)
+def test_any_dimension_but_the_last_fuses_with_no_copy(ranks, shape, dim, dtype, options):
+    assert ranks(3).run(_on_dimension, shape, dim, dtype, options) == [["fused"]] * 3
+
+
+def test_a_group_of_one_fuses(ranks):
+    assert ranks(1).run(_on_dimension, (2, 4, 8), 1, torch.float32, {}) == [["fused"]]
+
+
+def several_weights(x, w):
+    whole = gather(x, 1)
+    return [whole @ w, whole @ w.T, whole @ (2 * w), whole @ w[:, :3]]
+
+
+def also_read_elsewhere(x, w):
+    whole = gather(x, 1)
+    return whole.sum(1), whole @ w, whole, whole[:, 1:3]
+
+
+def read_before_the_cat(x, w):
+    stacked = gather(x)
+    return stacked, stacked[2:], torch.cat(stacked.chunk(3), 1) @ w
+
+
+def sequence_first(x, w):
+    return gather(x.transpose(0, 1)).transpose(0, 1).contiguous() @ w
+
+
+def joined_by_slices(x, w):
+    stacked = gather(x)
+    return torch.cat([stacked[2 * rank : 2 * rank + 2] for rank in range(3)], 1) @ w
+
+
+def with_bias(x, w):
+    return F.linear(gather(x, 1), w, w[0])
+
+
+def added_to_itself(x, w):
+    rows = gather(x, 1).view(-1, 8)
+    return torch.addmm(torch.addmm(rows, rows, w), rows, w.T)
+
+
+def never_waited(x, w):
+    return torch.cat(start_gather(x).chunk(3), 1) @ w
+
+
+def weight_made_from_the_first_product(x, w):
+    whole = gather(x, 1)
+    return whole @ (whole @ w)[0, :8]
+
+
+def two_orders_of_rows(x, w):
+    stacked = gather(x)
+    return torch.cat(stacked.chunk(3), 1) @ w, stacked @ w
+
+
+def _run(program, options):
+    eager = (lambda x, w: gather(x, 1) @ w) if program is never_waited else None
+    compiled = check(program, randn(2, 4, 8), randn(8, 8), eager=eager, **options)
+    return compiled.decisions, compiled.operators
+
+
+@pytest.mark.parametrize(
+    ("program", "matmuls_left"),
+    [
+        (several_weights, 0),
+        (also_read_elsewhere, 0),
+        (read_before_the_cat, 0),
+        (sequence_first, 0),
+        (joined_by_slices, 0),
+        (with_bias, 0),
+        (added_to_itself, 0),
+        (never_waited, 0),
+        (weight_made_from_the_first_product, 1),
+        (two_orders_of_rows, 1),
+    ],
+)
+def test_fuses(ranks, program, matmuls_left):
+    for (decision,), operators in ranks(3).run(_run, program, {}):
+        assert decision.outcome == "fused"
+        assert operators.count("all_gather_matmul") == 1
+        assert not GATHERS & set(operators)
+        assert operators.count("mm") + operators.count("addmm") == matmuls_left
+
+
+def test_kept_tensor_serves_its_readers_under_inductor(ranks):
+    for (decision,), _ in ranks(3).run(_run, read_before_the_cat, {"codegen": "inductor"}):
+        assert decision.outcome == "fused"
+
+
+def reversed_chunks(x, w):
+    return torch.cat(gather(x).chunk(3)[::-1], 1) @ w
+
+
+def rotated_chunks(x, w):
+    a, b, c = gather(x).chunk(3)
+    return torch.cat([b, c, a], 1) @ w
+
+
+def repeated_chunk(x, w):
+    a, b, _ = gather(x).chunk(3)
+    return torch.cat([a, b, b], 1) @ w
+
+
+def one_chunk_missing(x, w):
+    return torch.cat(gather(x).chunk(3)[:2], 1) @ w
+
+
+def a_stranger_among_the_chunks(x, w):
+    a, b, _ = gather(x).chunk(3)
+    return torch.cat([a, b, x], 1) @ w
+
+
+def on_the_last_dimension(x, w):
+    return gather(x, 2) @ w.repeat(3, 1)
+
+
+def as_the_right_operand(x, w):
+    return w @ gather(x).view(-1, 8).T
+
+
+def through_a_function(x, w):
+    return gather(x, 1).relu() @ w
+
+
+def scaled_product(x, w):
+    return torch.addmm(w[0], gather(x).view(-1, 8), w, alpha=2)
+
+
+def in_float64(x, w):
+    return gather(x.double(), 1) @ w.double()
+
+
+def weight_gathered_later(x, w):
+    whole = start_gather(x)
+    weight = gather(w)[8:16]
+    return wait(whole) @ weight
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (reversed_chunks, "does more than regroup the shards in rank order"),
+        (rotated_chunks, "does more than regroup the shards in rank order"),
+        (repeated_chunk, "does more than regroup the shards in rank order"),
+        (a_stranger_among_the_chunks, "does more than regroup the shards in rank order"),
+        (one_chunk_missing, "reads only part of the gathered tensor"),
+        (on_the_last_dimension, "contracts over the gathered dimension"),
+        (as_the_right_operand, "is not the left operand"),
+        (through_a_function, "no matmul reads its result directly"),
+        (scaled_product, "is not a plain product"),
+        (in_float64, "its dtype is torch.float64"),
+        (weight_gathered_later, "is not ready when the gather starts"),
+    ],
+)
+def test_look_alike_is_left_with_its_reason(ranks, program, reason):
+    for decisions, operators in ranks(3).run(_run, program, {}):
+        assert "all_gather_matmul" not in operators
+        assert reason in decisions[0].reason
+
+
+def test_switched_off_the_gather_stays(ranks):
+    for (decision,), operators in ranks(3).run(_run, with_bias, {"passes": {"all_gather_matmul": False}}):
+        assert decision.outcome != "fused"
+        assert GATHERS & set(operators)
+
+
+def _share_memory():
+    def program(x, w):
+        stacked = gather(x)
+        copy = stacked.clone()
+        return copy @ w, stacked, copy
+
+    with observed() as compiled:
+        _, stacked, copy = compile_program(program)(randn(2, 4, 8), randn(8, 8))
+    return compiled.outcomes, torch.equal(stacked, copy), stacked.data_ptr() == copy.data_ptr()
+
+
+def test_results_that_had_their_own_memory_keep_it(ranks):
+    assert ranks(3).run(_share_memory) == [(["fused"], True, False)] * 3
+
+
+def _changing_sizes():
+    def program(x, w):
+        stacked = wait(start_gather(x))
+        return torch.cat(stacked.split(x.shape[0]), 1) @ w, stacked
+
+    with observed() as compiled:
+        function = compile_program(program, dynamic=True)
+        for batch, length in [(2, 5), (4, 7), (6, 2)]:
+            inputs = randn(batch, length, 8), randn(8, 9)
+            assert_equal(function(*inputs), program(*inputs))
+    return compiled.outcomes
+
+
+def test_symbolic_sizes_fuse_and_compile_once(ranks):
+    assert ranks(3).run(_changing_sizes) == [["fused"]] * 3

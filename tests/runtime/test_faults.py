@@ -1,0 +1,92 @@
+"""Every wait is bounded, and its error names the call and the rank."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.programs import randn
+from tests.support.ranks import Ranks
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
+from tpbackend.runtime.faults import PeerError
+
+
+def _call(operator, group, kernels, rows=6, timeout_s=0.5):
+    settings = (kernels, timeout_s, group.size(), group.group_name)
+    if operator == "all_gather_matmul":
+        return ALL_GATHER_MATMUL(randn(1, rows, 8), [randn(8, 8)], False, *settings)
+    return MATMUL_REDUCE_SCATTER([randn(1, rows, 8)], [randn(8, 8)], "sum", *settings)
+
+
+def _error(*arguments, **keywords):
+    with pytest.raises(PeerError) as caught:
+        _call(*arguments, **keywords)
+    return str(caught.value)
+
+
+def _one_stays_away(operator, kernels, warm):
+    group = dist.new_group()
+    if warm:
+        _call(operator, group, kernels, timeout_s=60.0)
+    dist.barrier()
+    return group.group_name, None if dist.get_rank() == 1 else _error(operator, group, kernels)
+
+
+@pytest.mark.parametrize("operator", ["all_gather_matmul", "matmul_reduce_scatter"])
+@pytest.mark.parametrize(
+    ("kernels", "warm", "cause"),
+    [
+        ("aten", True, "did not make the call"),
+        ("triton", True, "did not make the call"),
+        ("aten", False, "did not join"),
+    ],
+)
+def test_missing_rank_is_named(ranks, operator, kernels, warm, cause):
+    for group, message in ranks(3).run(_one_stays_away, operator, kernels, warm)[::2]:
+        assert message.startswith(operator)
+        assert f"group '{group}'" in message
+        assert f": rank 1 {cause}" in message
+
+
+def _disagree(operator, kernels, warm):
+    group = dist.new_group()
+    if warm:
+        _call(operator, group, kernels, timeout_s=60.0)
+    message = _error(operator, group, kernels, rows=6 + 2 * dist.get_rank(), timeout_s=60.0)
+    return message, warm and _error(operator, group, kernels)
+
+
+@pytest.mark.parametrize("operator", ["all_gather_matmul", "matmul_reduce_scatter"])
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_ranks_that_disagree_on_a_shape_fail_and_stay_failed(ranks, operator, kernels):
+    for rank, (message, later) in enumerate(ranks(2).run(_disagree, operator, kernels, True)):
+        assert f"rank {1 - rank} made a different call" in message
+        assert later.endswith(f"since one broke off: {message}")
+
+
+def test_disagreement_at_first_use_shows_both_calls(ranks):
+    for message, _ in ranks(2).run(_disagree, "all_gather_matmul", "aten", False):
+        assert "[1, 6, 8]" in message
+        assert "[1, 8, 8]" in message
+
+
+def _trap(operator):
+    _call(operator, dist.group.WORLD, "auto", timeout_s=100.0)
+    torch.cuda.synchronize()
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="CUDA error"):  # noqa: PT012
+            _call(operator, dist.group.WORLD, "auto")
+            torch.cuda.synchronize()
+        time.sleep(0.5)  # for the watchdog
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operator", ["all_gather_matmul", "matmul_reduce_scatter"])
+def test_gpu_kernel_traps_and_the_watchdog_says_why(capfd, operator):
+    pool = Ranks(2, "cuda")
+    pool.run(_trap, operator)
+    pool.close()
+    (line,) = [line for line in capfd.readouterr().err.splitlines() if line.startswith("tpbackend: ")]
+    assert operator in line
+    assert "rank 1 did not make the call" in line

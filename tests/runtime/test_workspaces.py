@@ -1,0 +1,165 @@
+import gc
+import logging
+import os
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ops.test_operators import TIDY, run_gather, run_scatter
+from tests.support.programs import calls_of, randn, world
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
+from tpbackend.runtime import groups, shared_memory
+
+KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
+
+
+def _mapped():
+    """The shared-memory workspaces that this process maps."""
+    gc.collect()
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/tpbackend-" in line]
+
+
+def _slot_bytes(group):
+    (holding,) = groups._holdings[group].values()
+    return holding.current.slot_bytes
+
+
+def _grow(kernels):
+    group, sizes = dist.new_group(), []
+    for inner in (4, 300, 4):
+        run_gather((1, inner, 1024, (8,)), torch.float32, kernels, group=group)
+        sizes.append(_slot_bytes(group) >> 20)
+    return sizes
+
+
+@pytest.mark.parametrize(("where", "kernels"), KERNELS)
+def test_workspace_grows_on_demand_and_never_shrinks(ranks, where, kernels):
+    assert ranks(2, where).run(_grow, kernels) == [[1, 2, 2]] * 2
+
+
+def _life_cycle():
+    before, group = _mapped(), dist.new_group()
+    run_gather(TIDY, torch.float32, "aten", group=group)
+    dist.barrier()
+    new = [line for line in _mapped() if line not in before]
+    dist.destroy_process_group(group)
+    del group
+    return len(new), all(line.endswith("(deleted)") for line in new), _mapped() == before
+
+
+def test_shared_memory_is_unlinked_at_once_and_unmapped_with_its_group(ranks):
+    assert ranks(2).run(_life_cycle) == [(2, True, True)] * 2
+
+
+def test_shared_memory_is_private(tmp_path):
+    shared_memory._map(str(tmp_path / "workspace"), 4096, create=True)
+    assert (tmp_path / "workspace").stat().st_mode & 0o777 == 0o600
+
+
+def _fall_back(trouble, kernels, folder):
+    group, rank = dist.new_group(), dist.get_rank()
+    if trouble == "full":
+        patch = mock.patch.object(
+            os, "posix_fallocate", side_effect=OSError(28, "No space left on device") if rank else None
+        )
+    else:
+        Path(folder, str(rank)).mkdir()
+        patch = mock.patch.object(shared_memory, "FOLDER", f"{folder}/{rank}")
+    with patch, mock.patch.object(logging.getLogger(groups.__name__), "warning") as warning:
+        calls = calls_of(lambda: [run_gather(TIDY, torch.float32, kernels, group=group) for _ in range(2)])
+    return calls["_c10d_functional::all_gather_into_tensor"], [str(call.args[-1]) for call in warning.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kernels", "reason"),
+    [("full", "aten", "rank 1 cannot reserve"), ("other host", "triton", "another host")],
+)
+def test_group_that_cannot_share_memory_runs_plain_collectives_and_says_so_once(
+    ranks, tmp_path, trouble, kernels, reason
+):
+    for plain_calls, (warning,) in ranks(2).run(_fall_back, trouble, kernels, str(tmp_path)):
+        assert plain_calls == 2
+        assert reason in warning
+    assert not list(tmp_path.glob("*/*"))
+
+
+def _plain():
+    with mock.patch("tpbackend.ops.scatter.workspace_for", return_value=None):
+        calls = calls_of(lambda: run_scatter((2, 3, 8, (4, 5)), torch.float32, "aten", reduction="avg"))
+    return calls["_c10d_functional::reduce_scatter_tensor"]
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_plain_scatter_gives_the_same_rows(ranks, where):
+    assert ranks(3, where).run(_plain) == [1] * 3
+
+
+def _stagger(kernels):
+    """Ranks run as far ahead of each other as the protocol lets them."""
+    delays = torch.rand(12).tolist()
+    for call, delay in enumerate(delays):
+        time.sleep(0.02 * (delay < 0.3))
+        (run_gather if call % 3 else run_scatter)((1, 8, 16, (16,)), torch.float32, kernels, seed=call)
+    return len(delays)
+
+
+@pytest.mark.parametrize(("where", "kernels"), KERNELS)
+def test_fast_rank_never_overwrites_what_a_slow_one_reads(ranks, where, kernels):
+    assert ranks(3, where).run(_stagger, kernels) == [12] * 3
+
+
+def _first_use_under_inference_mode(kernels):
+    group = dist.new_group()
+    with torch.inference_mode():
+        first = run_gather(TIDY, torch.float32, kernels, group=group)
+    return all(map(torch.equal, first, run_gather(TIDY, torch.float32, kernels, group=group)))
+
+
+@pytest.mark.parametrize(("where", "kernels"), KERNELS)
+def test_workspace_made_under_inference_mode_serves_training(ranks, where, kernels):
+    assert all(ranks(2, where).run(_first_use_under_inference_mode, kernels))
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_on_the_fake_group_a_rank_plays_its_peers(fake_group, kernels):
+    fake_group(1, 3)
+    x, w = randn(2, 9, 8), randn(8, 4)
+    product, whole = ALL_GATHER_MATMUL(x, [w], True, kernels, 5.0, 3, world())
+    assert torch.equal(whole, x.repeat(1, 3, 1).view(-1, 8))
+    torch.testing.assert_close(product, whole @ w)
+    torch.testing.assert_close(MATMUL_REDUCE_SCATTER([x], [w], "sum", kernels, 5.0, 3, world()), 3 * x[:, 3:6] @ w)
+
+
+def test_group_of_nine_falls_back(fake_group, caplog):
+    fake_group(0, 9)
+    calls = calls_of(lambda: ALL_GATHER_MATMUL(randn(1, 2, 8), [randn(8, 4)], False, "auto", 5.0, 9, world()))
+    assert calls["_c10d_functional::all_gather_into_tensor"] == 1
+    assert "it has 9 ranks" in caplog.text
+
+
+def _replay():
+    x, w, name = randn(1, 64, 64), randn(64, 64), dist.new_group().group_name
+
+    def both():
+        (product,) = ALL_GATHER_MATMUL(x, [w], False, "auto", 60.0, 2, name)
+        return MATMUL_REDUCE_SCATTER([product[None]], [w], "sum", "auto", 60.0, 2, name)
+
+    both()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = both()
+    ALL_GATHER_MATMUL(randn(1, 8192, 64), [w], False, "auto", 60.0, 2, name)  # outgrows the captured workspace
+    same = []
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        same.append(torch.equal(result, both()))
+    return same
+
+
+@pytest.mark.gpu
+def test_captured_calls_replay_after_the_workspace_has_grown(ranks):
+    assert ranks(2, "cuda").run(_replay) == [[True] * 5] * 2

@@ -1,0 +1,53 @@
+"""Teach Inductor the operators that our passes emit."""
+
+from typing import Any
+
+from torch._inductor import config, ir, lowering
+from torch._inductor.virtualized import V
+
+from .distributed import c10d
+
+# The key in a node's meta that marks an `all_gather_into_tensor_out` whose buffer is ours.
+PLANNED = "tpbackend_planned"
+
+
+def lower_as_collective(operator: Any) -> None:
+    """Inductor keeps only its own kind of collective in order. Reordering ours against c10d's could deadlock."""
+
+    def lower(*args: Any) -> Any:
+        result = ir._CollectiveKernel.create_out_of_place(operator, *args)
+        return (
+            [ir.TensorBox.create(part) for part in result] if isinstance(result, list) else ir.TensorBox.create(result)
+        )
+
+    lowering.add_layout_constraint(operator, lowering.constrain_to_fx_strides)
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+
+
+class _PlannedGather(ir._CollectiveKernel):
+    """To the scheduler an ordinary gather, but Inductor allocates its result and so can reuse a buffer for it."""
+
+    def should_allocate(self) -> bool:
+        return True
+
+    def codegen(self, wrapper: Any) -> None:
+        arguments = ", ".join([*self.codegen_args(), f"out={self.get_name()}"])
+        wrapper.writeline(f"torch.ops._c10d_functional.all_gather_into_tensor_out.default({arguments})")
+
+
+def _lower_planned_gathers() -> None:
+    """Inductor's own lowering frees the input before the wait, and the next kernel then overwrites what is being sent."""
+    functional, into = c10d.all_gather_into_tensor.default, c10d.all_gather_into_tensor_out.default
+    stock = lowering.lowerings[into]
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        if not V.graph.current_node.meta.get(PLANNED):
+            return stock(*args, **kwargs)
+        del kwargs["out"]
+        kind = ir._CollectiveKernel if V.graph.cpp_wrapper or config.fx_wrapper else _PlannedGather
+        return ir.TensorBox.create(kind.create_out_of_place(functional, *args, **kwargs))  # type: ignore[arg-type]
+
+    lowering.lowerings[into] = lower
+
+
+_lower_planned_gathers()
