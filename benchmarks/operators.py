@@ -19,7 +19,8 @@ class Problem:
     expected: Run  # tpbackend's results, in float32
 
     def check(self) -> None:
-        for actual, expected in zip(self.runs["tpbackend"](), self.expected(), strict=True):
+        self.runs["tpbackend"]()  # makes the workspace
+        for expected, actual in zip(self.expected(), self.runs["tpbackend"](), strict=True):
             # Row by row, so that one misplaced tile cannot hide in the norm of the whole.
             error = (actual.float().view_as(expected) - expected).norm(dim=1) / expected.norm(dim=1)
             if not error.max() < 6e-3:

@@ -11,6 +11,7 @@ import torch.distributed._symmetric_memory as symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tpbackend.runtime import loopback
+from tpbackend.runtime.memory import Memory
 
 DTYPE = torch.bfloat16
 
@@ -34,10 +35,15 @@ class Loopback:
         self.memory = [_random_bytes(size, on_host=link and rank > 0) for rank in range(ranks)]
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         self.group = dist.group.WORLD
-        loopback.play_peers(self.group, lambda rank, _: self.memory[rank])
+        self.link, self.workspace = link, self.memory[0][:0]
+        loopback.play_peers(self.group, self._provide)
         # async-TP's barriers do nothing here, which favours it.
         self.async_tp_bytes = 0
         symmetric_memory.get_symm_mem_workspace = self._async_tp_workspace
+
+    def _provide(self, size: int) -> Memory:
+        self.workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
+        return Memory([self.workspace, *self.memory[1:]], mirrored=True, fast_link=not self.link)
 
     def _async_tp_workspace(self, group_name: str, min_size: int) -> SimpleNamespace:
         self.async_tp_bytes = max(self.async_tp_bytes, min_size)
@@ -60,8 +66,11 @@ class Loopback:
         target.copy_(self.memory[1][: len(target)])
 
     def exact_sum(self, partial: torch.Tensor) -> torch.Tensor:
+        """The scatter's result. It also does the peers' part of a push, by putting their rows in this rank's slot."""
         own = partial[: len(partial) // self.ranks]
-        return own + sum(self.buffer(rank, own.shape, DTYPE).float() for rank in range(1, self.ranks))
+        parts = self.workspace.view(DTYPE)[: partial.numel()].view(self.ranks, *own.shape)
+        self.all_gather(parts, own.to(DTYPE))
+        return own + parts[1:].float().sum(0)
 
 
 class Real:

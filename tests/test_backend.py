@@ -33,13 +33,15 @@ def test_model_without_a_process_group_compiles_as_under_inductor():
 def _settings_seen(program, **arguments):
     seen = []
 
-    def spy(graph):
-        targets = {getattr(node.target, "__name__", "") for node in graph.nodes}
-        seen.append(
-            (config.shape_padding, config._micro_pipeline_tp, config.coordinate_descent_tuning, "mm.default" in targets)
-        )
+    def after_padding(graph):
+        seen.append(config.shape_padding)
 
-    with config.patch(post_grad_custom_post_pass=spy, _micro_pipeline_tp=True), observed():
+    def before_our_passes(graph):
+        unfused = bool(graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default))
+        seen.extend([config._micro_pipeline_tp, config.coordinate_descent_tuning, unfused])
+
+    spies = {"joint_custom_post_pass": after_padding, "post_grad_custom_post_pass": before_our_passes}
+    with config.patch(**spies, _micro_pipeline_tp=True), observed():
         torch.compile(program, backend="tpbackend", **arguments)(randn(4, 4))
     assert config.shape_padding
     return seen
@@ -47,8 +49,8 @@ def _settings_seen(program, **arguments):
 
 @pytest.mark.usefixtures("fake_group")
 def test_users_post_pass_runs_first_and_only_graphs_with_collectives_lose_shape_padding():
-    assert _settings_seen(lambda x: gather(x) @ x) == [(False, False, False, True)]
-    assert _settings_seen(lambda x: x @ x) == [(True, False, False, True)]
+    assert _settings_seen(lambda x: gather(x) @ x) == [False, False, False, True]
+    assert _settings_seen(lambda x: x @ x) == [True, False, False, True]
 
 
 @pytest.mark.usefixtures("fake_group")
@@ -61,7 +63,7 @@ def test_users_post_pass_runs_first_and_only_graphs_with_collectives_lose_shape_
     ],
 )
 def test_inductors_mode_and_options_pass_through(arguments):
-    assert _settings_seen(lambda x: gather(x) @ x, **arguments) == [(False, False, True, True)]
+    assert _settings_seen(lambda x: gather(x) @ x, **arguments) == [False, False, True, True]
 
 
 @pytest.mark.usefixtures("fake_group")

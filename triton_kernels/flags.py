@@ -6,6 +6,7 @@ import triton.language as tl
 from . import ptx
 from .state import (
     ABSENT,
+    ARRIVED,
     CLAIMED,
     DIFFERENT_CALL,
     DONE,
@@ -97,6 +98,13 @@ def is_last(counter: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Count one of `total` arrivals. The last one is ordered after all that the others did before theirs."""
     tl.debug_barrier()
     return tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == total - 1
+
+
+@triton.jit
+def clear_counters(state: tl.tensor, count: tl.tensor) -> None:
+    for start in range(0, count, 256):
+        counters = start + tl.arange(0, 256)
+        tl.store(state + ARRIVED + counters, 0, counters < count)
 
 
 @triton.jit

@@ -1,17 +1,19 @@
 """The launcher of all-gather and matmul."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from . import operands
+from . import operands, tuning
 from .gather_kernels import gather_matmul, gather_rows
-from .launch import Chip, Launch, chip_of, describe, run
+from .launch import Chip, Launch, chip_of, describe
 from .operands import MAX_OPERANDS, ceil_div
-from .state import Call
-from .tuning import Tile, choose_tile, companion_build, matmul_build
+from .state import ARRIVED, Call
+from .steps import Branch, Copy, Step, Write, run
+from .tuning import Tile
 
 _LEAST_BLOCK_ROWS = 32
+_PARTS = 2  # copies for one message: the matmul ends sooner after the last one, but each leaves a gap on the link
 
 
 def requirements(shard: torch.Tensor, ranks: int) -> tuple[int, int]:
@@ -21,7 +23,20 @@ def requirements(shard: torch.Tensor, ranks: int) -> tuple[int, int]:
     return rows * operands.row_vectors(k, shard.dtype) * 16, ceil_div(rows * ranks, _LEAST_BLOCK_ROWS)
 
 
-def launches(
+def _pulls(call: Call, outer: int, inner: int, part: int, gathered: torch.Tensor) -> Iterator[Step]:
+    """The copy engine's work, in the matmul's order. The flag counts rows from this rank's first, around the end."""
+    row_bytes, address, flag = gathered.stride(0) * gathered.itemsize, gathered.data_ptr(), call.address(ARRIVED.value)
+    for distance in range(1, outer * call.ranks):
+        segment = (call.rank + distance) % (outer * call.ranks)
+        o, peer = divmod(segment, call.ranks)
+        for start in range(0, inner, part) if peer != call.rank else ():
+            end = min(start + part, inner)
+            source = call.slots[peer] + (o * inner + start) * row_bytes
+            yield Copy(address + (segment * inner + start) * row_bytes, source, (end - start) * row_bytes)
+            yield Write(flag, distance * inner + end)
+
+
+def plan(
     chip: Chip,
     tile: Tile,
     call: Call,
@@ -30,37 +45,43 @@ def launches(
     weights: Sequence[torch.Tensor],
     gathered: torch.Tensor,
     products: Sequence[torch.Tensor],
-) -> list[Launch]:
+) -> list[Step]:
     m, k = gathered.shape
     inner = shard.shape[0] // outer
     vectors = operands.row_vectors(k, shard.dtype)
+    by_engine = tuning.uses_copy_engine(chip, call.fast_link, inner * vectors * 16)
     piece_rows, words = (4, 2048) if vectors > 128 else (16, 256)
-    transfer = Launch(
+    addresses = (call.state, shard.data_ptr(), gathered.data_ptr())
+    rows = Launch(
         gather_rows,
-        min(chip.multiprocessors, ceil_div(m, piece_rows)),
-        (
-            *(call.state, shard.data_ptr(), gathered.data_ptr(), call.rank, call.ranks),
-            *(outer, inner, vectors, call.signature, call.timeout_ns),
-        ),
-        (piece_rows, words, tile.m, chip.hopper),
-        companion_build(chip, second=False),
+        min(chip.multiprocessors * (2 if by_engine else 1), ceil_div(m, piece_rows)),
+        (*addresses, call.rank, call.ranks, outer, inner, vectors, call.signature, call.timeout_ns),
+        (piece_rows, words, tile.m, by_engine, chip.hopper),
+        tuning.companion_build(chip, early=False),
     )
-    right, transposed = operands.describe_weights(weights, tile)
-    ends = operands.block_ends([weight.shape[1] for weight in weights], tile.n)
-    # A group of rows waits for its last row, so it is no taller than a shard unless a wave needs more tiles.
-    group = max(min(inner, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, ends[-1]), 1)
+
+    widths = tuple(weight.shape[1] for weight in weights)
+    blocks = [tile.n, *[tile.side or tile.n] * (len(weights) - 1)]
+    right, transposed = operands.describe_weights(weights, tile.k, blocks)
+    outputs = [describe(product, tile.m, block // 2) for product, block in zip(products, blocks, strict=True)]
+    ends = operands.block_ends(widths[1:] if tile.side else widths, blocks[-1])
+    columns = tile.columns(widths)
+    part = ceil_div(ceil_div(inner, _PARTS), tile.m) * tile.m if by_engine else inner
+    # A group of rows waits for its last row, so it is no taller than one message, unless a wave needs more tiles.
+    group = max(min(part, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, columns), 1)
     matmul = Launch(
         gather_matmul,
-        min(chip.multiprocessors, ceil_div(m, tile.m) * ends[-1]),
+        min(chip.multiprocessors, ceil_div(m, tile.m) * columns),
         (
-            *(call.state, describe(gathered, tile.m, tile.k), *operands.three(right)),
-            *operands.three([describe(product, tile.m, tile.n // 2) for product in products]),
-            *(m, ceil_div(call.rank * inner, tile.m), *ends, ceil_div(k, tile.k), group),
+            *(call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *operands.three(outputs)),
+            *(m, call.rank * inner, ends[0], ends[1], columns, ceil_div(k, tile.k), group),
         ),
-        (tile.m, tile.n, tile.k, transposed, operands.precision(shard.dtype), chip.hopper),
-        matmul_build(chip, tile, shard.itemsize, second=True),
+        (tile.m, tile.n, tile.side, tile.k, transposed, operands.precision(shard.dtype), by_engine, chip.hopper),
+        tuning.matmul_build(chip, tile, shard.itemsize, early=not by_engine),
     )
-    return [transfer, matmul]
+    if by_engine:
+        return [rows, Branch.FORK, *_pulls(call, outer, inner, part, gathered), matmul, Branch.JOIN]
+    return [rows, matmul]
 
 
 def all_gather_matmul(
@@ -68,13 +89,13 @@ def all_gather_matmul(
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Gather `[outer, inner, k]` shards into a matrix, and multiply it by each weight. Nothing may be empty."""
     outer, inner, k = shard.shape
-    m = outer * call.ranks * inner
-    chip = chip_of(shard.device)
+    m, device = outer * call.ranks * inner, shard.device
+    chip = chip_of(device)
     first, rest = weights[:MAX_OPERANDS], weights[MAX_OPERANDS:]
     widths = tuple(weight.shape[1] for weight in first)
-    rows = operands.packed(shard.reshape(outer * inner, k))
+    rows = operands.packed(shard.flatten(0, 1))
     gathered = operands.empty_matrix(m, k, shard)
     products = [operands.empty_matrix(m, width, shard) for width in widths]
-    tile = choose_tile(chip, shard.itemsize, m, widths)
-    run(launches(chip, tile, call, outer, rows, first, gathered, products), shard.device, shard.dtype)
+    tile = tuning.choose_tile(chip, shard.itemsize, m, widths)
+    run(plan(chip, tile, call, outer, rows, first, gathered, products), device, shard.dtype, call.stream)
     return gathered, [product.contiguous() for product in products] + [gathered @ weight for weight in rest]

@@ -4,6 +4,9 @@
 as soon as that tile's rows have arrived. Row `(o * ranks + rank) * inner + i` of the gathered matrix is row
 `o * inner + i` of that rank's shard. Both kernels start at this rank's own rows and wrap around, so the ranks read
 from different peers at any moment.
+
+With `by_engine`, `gather_rows` only offers this rank's rows and meets the peers. The copy engine pulls theirs while the
+matmul runs, and one flag says how far it has got.
 """
 
 import triton
@@ -58,10 +61,12 @@ def gather_rows(
     piece_rows: tl.constexpr,
     words: tl.constexpr,
     block_m: tl.constexpr,
+    by_engine: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
     """Offer this rank's rows, then pull the peers'. `shard` and `gathered` are addresses of rows of 16-byte vectors."""
     ptx.start_next_kernel(hopper)
+    own_slot = flags.slot_address(state, rank)
     epoch = flags.current_epoch(state)
     piece = flags.claim(state)
     flags.await_free_slot(state, epoch, signature, timeout_ns)
@@ -73,37 +78,62 @@ def gather_rows(
         rows = (local // inner * ranks + rank) * inner + local % inner
         _copy_rows(
             _row_pointers(shard, local, vectors),
-            _row_pointers(flags.slot_address(state, rank), local, vectors),
+            _row_pointers(own_slot, local, vectors),
             _row_pointers(gathered, rows, vectors),
             valid,
             vectors,
             words,
         )
-        _count_arrivals(state, rows, valid, block_m)
         if flags.is_last(state + STAGED, pieces):
             flags.announce(state, epoch, signature)
+        if not by_engine:
+            _count_arrivals(state, rows, valid, block_m)
         piece = flags.claim(state)
 
     flags.await_announcements(state, epoch, signature, timeout_ns)
-    run = (ranks - 1) * inner  # the peers' rows between two runs of this rank's
-    for first in range(tl.program_id(0) * piece_rows, outer * run, tl.num_programs(0) * piece_rows):
-        remote = first + tl.arange(0, piece_rows)
-        valid = remote < outer * run
-        rows = (remote + (remote // run + rank + 1) * inner) % (outer * ranks * inner)
-        segment = rows // inner
-        source_rows = segment // ranks * inner + rows % inner
-        _copy_rows(
-            _row_pointers(flags.slot_address(state, segment % ranks), source_rows, vectors),
-            _row_pointers(gathered, rows, vectors),
-            None,
-            valid,
-            vectors,
-            words,
-        )
-        _count_arrivals(state, rows, valid, block_m)
+    if by_engine:
+        tl.store(state + ARRIVED, inner.to(tl.int64))
+    else:
+        # Programs on SMs whose matmul is at work copy several times slower, so these pieces are claimed too.
+        run = (ranks - 1) * inner  # the peers' rows between two runs of this rank's
+        while (piece - pieces) * piece_rows < outer * run:
+            remote = (piece - pieces) * piece_rows + tl.arange(0, piece_rows)
+            valid = remote < outer * run
+            rows = (remote + (remote // run + rank + 1) * inner) % (outer * ranks * inner)
+            segment = rows // inner
+            source_rows = segment // ranks * inner + rows % inner
+            _copy_rows(
+                _row_pointers(flags.slot_address(state, segment % ranks), source_rows, vectors),
+                _row_pointers(gathered, rows, vectors),
+                None,
+                valid,
+                vectors,
+                words,
+            )
+            piece = flags.claim(state)
+            _count_arrivals(state, rows, valid, block_m)
+        if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
+            flags.finish(state, epoch)
 
-    if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
-        flags.finish(state, epoch)
+
+@triton.jit
+def _await_rows(
+    state: tl.tensor,
+    block: tl.tensor,
+    m: tl.tensor,
+    own_row: tl.tensor,
+    block_m: tl.constexpr,
+    by_engine: tl.constexpr,
+    hopper: tl.constexpr,
+) -> tl.tensor:
+    """The first row of a block, once all its rows have arrived."""
+    row = block * block_m
+    end = tl.minimum(row + block_m, m)
+    if by_engine:
+        distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
+        return row + ptx.await_count(state + ARRIVED, distance, "sys", hopper)
+    else:
+        return row + ptx.await_count(state + ARRIVED + block, end - row, "gpu", hopper)
 
 
 @triton.jit
@@ -117,7 +147,7 @@ def gather_matmul(
     c1: tl.tensor_descriptor | None,
     c2: tl.tensor_descriptor | None,
     m: tl.int32,
-    first_block: tl.int32,
+    own_row: tl.int32,
     second_from: tl.int32,
     third_from: tl.int32,
     columns: tl.int32,
@@ -125,29 +155,48 @@ def gather_matmul(
     group: tl.int32,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
+    side: tl.constexpr,
     block_k: tl.constexpr,
     transposed: tl.constexpr,
     precision: tl.constexpr,
+    by_engine: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
-    """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end."""
+    """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end.
+
+    With a `side`, each tile is a block of the first weight, and beside it a block of that width of the other two.
+    """
     blocks = tl.cdiv(m, block_m)
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
-        block = (first_block + position) % blocks
-        row = block * block_m
-        arrived_row = row + ptx.await_count(state + ARRIVED + block, tl.minimum(block_m, m - row), hopper)
-        b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
+        block = (tl.cdiv(own_row, block_m) + position) % blocks
+        row = _await_rows(state, block, m, own_row, block_m, by_engine, hopper)
         total = tl.zeros((block_m, block_n), tl.float32)
+        if side:
+            b, b_column = b0, column
+            side_b, side_column = tiles.pick(column, second_from, third_from, b1, b2, None)
+            side_total = tl.zeros((block_m, side), tl.float32)
+        else:
+            b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
         for k in range(steps):
-            total = tiles.step(total, a, b, arrived_row, b_column * block_n, k * block_k, transposed, precision)
-        c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
-        tiles.store(c, row, c_column * block_n, total)
+            left = a.load([row, k * block_k])
+            total = tiles.step(total, left, b, b_column * block_n, k * block_k, transposed, precision)
+            if side:
+                side_total = tiles.step(
+                    side_total, left, side_b, side_column * side, k * block_k, transposed, precision
+                )
+        if side:
+            tiles.store(c0, block * block_m, column * block_n, total)
+            c, c_column = tiles.pick(column, second_from, third_from, c1, c2, None)
+            tiles.store(c, block * block_m, c_column * side, side_total)
+        else:
+            c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
+            tiles.store(c, block * block_m, c_column * block_n, total)
 
     if flags.is_last(state + MATMULS_DONE, tl.num_programs(0)):
         # Whatever follows waits for this kernel alone, so this kernel must not end before the other.
         ptx.await_previous_kernel(hopper)
         tl.store(state + MATMULS_DONE, 0)
-        for start in range(0, blocks, 256):
-            counters = start + tl.arange(0, 256)
-            tl.store(state + ARRIVED + counters, 0, counters < blocks)
+        flags.clear_counters(state, blocks)
+        if by_engine:  # some tile has waited for the last copy
+            flags.finish(state, flags.current_epoch(state))

@@ -55,10 +55,14 @@ def release(flags: tl.tensor, value: tl.tensor) -> None:
     tl.atomic_xchg(flags, value, sem="release", scope="sys")
 
 
-def await_count(counter: tl.tensor, count: tl.tensor, hopper: bool) -> int:
+def count_tile(counter: tl.tensor) -> None:
+    tl.atomic_add(counter, 1, sem="release", scope="sys")
+
+
+def await_count(counter: tl.tensor, count: tl.tensor, scope: str, hopper: bool) -> int:
     # Kernels run one after the other here, so a count that is short now would hang a GPU.
-    if int(tl.load(counter)) != int(count):
-        raise AssertionError(f"{int(tl.load(counter))} rows of a block arrived, not {int(count)}")
+    if int(tl.load(counter)) < int(count):
+        raise AssertionError(f"{int(tl.load(counter))} rows have arrived, not {int(count)}")
     return 0
 
 
@@ -78,7 +82,7 @@ def round_to(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
 
 _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(ptx, stand_in.__name__).fn: stand_in
-    for stand_in in (spin_until, trap_where, release, await_count, multiply, round_to)
+    for stand_in in (spin_until, trap_where, release, count_tile, await_count, multiply, round_to)
 }
 _lock = threading.Lock()
 

@@ -1,9 +1,6 @@
-"""Compile a kernel for a GPU and launch it, or hand it to the interpreter."""
+"""One launch of a kernel, and its compilation for a GPU."""
 
-import ctypes
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +10,8 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import interpreter
 
-
-@dataclass(frozen=True)
-class Chip:
+class Chip(NamedTuple):
     """What the launchers need to know of a device."""
 
     capability: int
@@ -70,41 +64,24 @@ class Launch(NamedTuple):
             elif isinstance(value, int):
                 signature[parameter.name] = parameter.annotation_type
             else:
-                signature[parameter.name] = mangle_type(value)
+                signature[parameter.name] = mangle_type(checked(value))
                 if isinstance(value, torch.Tensor):
                     attributes[index,] = [["tt.divisibility", 16]]
         source = ASTSource(self.kernel, signature, constants, attributes)
         return triton.compile(source, GPUTarget("cuda", capability, 32), self.build._asdict())
 
 
-_loaded: dict[tuple[Any, ...], CompiledKernel] = {}
-_PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # of CUfunction_attribute
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take longer than the launch, and `operands` has already aligned the matrix."""
 
 
-def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
-    absent = sum(argument is None for argument in launch.arguments)
-    key = (launch.kernel.fn, launch.constants, launch.build, absent, device, dtype)
-    if key not in _loaded:
-        kernel = launch.compile(chip_of(device).capability)
-        kernel[1, 1, 1]  # loads the module
-        # An SM changes its split of L1 and shared memory only when idle, so kernels that share one must agree on it.
-        driver = ctypes.CDLL("libcuda.so.1")
-        if error := driver.cuFuncSetAttribute(ctypes.c_void_p(kernel.function), _PREFERRED_SHARED_MEMORY_CARVEOUT, 100):
-            raise RuntimeError(f"cuFuncSetAttribute failed for {kernel.name} with CUDA error {error}")
-        _loaded[key] = kernel
-    return _loaded[key][launch.programs, 1, 1]
+def checked(argument: Any) -> Any:
+    """Triton's own kind of descriptor, for the paths where time does not matter."""
+    return TensorDescriptor(**vars(argument)) if isinstance(argument, _Descriptor) else argument
 
 
-def run(launches: list[Launch], device: torch.device, dtype: torch.dtype) -> None:
-    if device.type == "cpu":
-        for launch in launches:
-            interpreter.run(launch.kernel, launch.programs, launch.arguments + launch.constants)
-        return
-    with torch.cuda.device(device):
-        # Load every kernel before any starts: a load can wait for a kernel that is spinning.
-        for start, launch in [(_load(launch, device, dtype), launch) for launch in launches]:
-            start(*launch.arguments, *launch.constants)
-
-
-def describe(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), [rows, columns])
+def describe(matrix: torch.Tensor, rows: int, columns: int, *, transposed: bool = False) -> TensorDescriptor:
+    """A descriptor of `matrix`, or of its transpose, with blocks of this shape."""
+    step = -1 if transposed else 1
+    return _Descriptor(matrix, list(matrix.shape)[::step], list(matrix.stride())[::step], [rows, columns])

@@ -8,7 +8,6 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import describe
-from .tuning import Tile
 
 T = TypeVar("T")
 
@@ -31,31 +30,41 @@ def pitch(columns: int, dtype: torch.dtype) -> int:
 
 
 def empty_matrix(rows: int, columns: int, like: torch.Tensor) -> torch.Tensor:
-    padded = like.new_empty(rows, pitch(columns, like.dtype))
-    return padded if padded.shape[1] == columns else padded[:, :columns]
+    padded = pitch(columns, like.dtype)
+    return like.new_empty((rows, columns)) if padded == columns else like.new_empty((rows, padded))[:, :columns]
 
 
-def _is_aligned(matrix: torch.Tensor) -> bool:
-    stride, step = matrix.stride()
-    return step == 1 and stride >= matrix.shape[1] and (stride * matrix.itemsize | matrix.data_ptr()) % 16 == 0
+def _is_aligned(matrix: torch.Tensor, dim: int = 0) -> bool:
+    """Whether the slices along `dim` are dense, and each starts on a 16-byte boundary."""
+    strides = matrix.stride()
+    dense = strides[1 - dim] == 1 and strides[dim] >= matrix.shape[1 - dim]
+    return dense and (strides[dim] * matrix.itemsize | matrix.data_ptr()) % 16 == 0
+
+
+def _copied(matrix: torch.Tensor) -> torch.Tensor:
+    return empty_matrix(matrix.shape[0], matrix.shape[1], matrix).copy_(matrix)
 
 
 def aligned(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix if _is_aligned(matrix) else empty_matrix(*matrix.shape, like=matrix).copy_(matrix)
+    return matrix if _is_aligned(matrix) else _copied(matrix)
 
 
 def packed(matrix: torch.Tensor) -> torch.Tensor:
     """Aligned, with no gap between rows but the padding, which may be read."""
-    if _is_aligned(matrix) and matrix.stride(0) == matrix.shape[1]:
-        return matrix
-    return empty_matrix(*matrix.shape, like=matrix).copy_(matrix)
+    return matrix if _is_aligned(matrix) and matrix.stride(0) == matrix.shape[1] else _copied(matrix)
 
 
-def describe_weights(weights: Sequence[torch.Tensor], tile: Tile) -> tuple[list[TensorDescriptor], bool]:
+def describe_weights(
+    weights: Sequence[torch.Tensor], block_k: int, blocks_n: Sequence[int]
+) -> tuple[list[TensorDescriptor], bool]:
     """Descriptors of the right operands, and whether they describe the transposes, as `nn.Linear` stores them."""
-    if weights[0].stride(1) != 1:
-        return [describe(aligned(weight.T), tile.n, tile.k) for weight in weights], True
-    return [describe(aligned(weight), tile.k, tile.n) for weight in weights], False
+    pairs = zip(weights, blocks_n, strict=True)
+    if weights[0].stride(1) == 1:
+        return [describe(aligned(weight), block_k, block_n) for weight, block_n in pairs], False
+    return [
+        describe(weight if _is_aligned(weight, 1) else _copied(weight.T).T, block_n, block_k, transposed=True)
+        for weight, block_n in pairs
+    ], True
 
 
 def three(operands: Sequence[T]) -> list[T | None]:

@@ -89,11 +89,30 @@ def release(flags: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
-def await_count(counter: tl.tensor, count: tl.tensor, hopper: tl.constexpr) -> tl.tensor:
-    """Wait for a counter that a running kernel of this device raises, and return zero.
+def count_tile(counter: tl.tensor) -> None:
+    """Add one, releasing this program's writes to the copy engine, which is outside the scope of the GPU's threads."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        bar.sync 0;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 p, $0, 0;
+        @p red.release.sys.global.add.u64 [$1], 1;
+        }""",
+        "=&r,l,~{memory}",
+        [counter],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def await_count(counter: tl.tensor, count: tl.tensor, scope: tl.constexpr, hopper: tl.constexpr) -> tl.tensor:
+    """Wait for a counter that a running kernel or the copy engine of this device raises, and return zero.
 
     Adding the result to a tile's coordinates keeps the pipeliner from moving the tile's loads above the wait. No
-    deadline is needed: the other kernel has one, and its trap ends this kernel too.
+    deadline is needed: copies wait for no peer, and the other kernel has one, whose trap ends this kernel too.
     """
     # The data was written by ordinary stores and is read by TMA, which is another proxy.
     fence: tl.constexpr = "fence.proxy.async.global;" if hopper else ""
@@ -102,7 +121,9 @@ def await_count(counter: tl.tensor, count: tl.tensor, hopper: tl.constexpr) -> t
         .reg .pred p;
         .reg .b64 seen;
         SPIN:
-        ld.acquire.gpu.global.b64 seen, [$1];
+        ld.acquire."""
+        + scope
+        + """.global.b64 seen, [$1];
         setp.ge.s64 p, seen, $2;
         @p bra DONE;
         nanosleep.u32 50;

@@ -1,15 +1,20 @@
-"""Matmul and reduce-scatter, as two kernels that share the SMs.
+"""Matmul and reduce-scatter.
 
-`scatter_matmul` writes this rank's partial product to its own slot and flags each tile to every rank. `scatter_sum` is
-small and starts beside it. It reads this rank's rows of a tile from every slot as soon as all ranks have flagged that
-tile. The product is cut into `outer * ranks` segments of `inner` rows, and segment `s` belongs to rank `s % ranks`.
+The product is cut into `outer * ranks` segments of `inner` rows, and segment `s` belongs to rank `s % ranks`.
+
+To pull, `scatter_matmul` writes this rank's partial product to its own slot and flags each tile to every rank.
+`sum_pulled` is small and starts beside it. It reads this rank's rows of a tile from every slot as soon as all ranks
+have flagged that tile.
+
+To push, `scatter_matmul` writes to a private buffer and counts finished tiles, which releases the copy engine to send
+them to their owners' slots. `sum_pushed` follows the last copy.
 """
 
 import triton
 import triton.language as tl
 
 from . import flags, ptx, tiles
-from .state import READERS_DONE, TILES
+from .state import ARRIVED, READERS_DONE, TILES
 
 
 @triton.jit
@@ -34,6 +39,7 @@ def scatter_matmul(
     second_from: tl.int32,
     third_from: tl.int32,
     steps: tl.int32,
+    first_block: tl.int32,
     hands: tl.int32,
     group: tl.int32,
     signature: tl.int32,
@@ -43,6 +49,7 @@ def scatter_matmul(
     block_k: tl.constexpr,
     transposed: tl.constexpr,
     precision: tl.constexpr,
+    push: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
     """`partial = sum(a_i @ b_i)` in one accumulator, for up to three terms whose steps are counted end to end."""
@@ -50,24 +57,47 @@ def scatter_matmul(
     epoch = flags.current_epoch(state)
     tile_flags = flags.outboxes(state) + TILES
     flags.await_free_slot(state, epoch, signature, timeout_ns)
-    if tl.program_id(0) == tl.num_programs(0) - 1:
-        flags.announce(state, epoch, signature)
 
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
-        block = _dealt(position, blocks, hands)
+        block = (first_block + _dealt(position, blocks, hands)) % blocks
         total = tl.zeros((block_m, block_n), tl.float32)
         for k in range(steps):
             a, depth = tiles.pick(k, second_from, third_from, a0, a1, a2)
             b, _ = tiles.pick(k, second_from, third_from, b0, b1, b2)
-            total = tiles.step(total, a, b, block * block_m, column * block_n, depth * block_k, transposed, precision)
+            left = a.load([block * block_m, depth * block_k])
+            total = tiles.step(total, left, b, column * block_n, depth * block_k, transposed, precision)
         tiles.store(partial, block * block_m, column * block_n, total)
         ptx.complete_tile_stores(hopper)
-        ptx.release(tile_flags + block * columns + column, epoch)
+        if push:
+            ptx.count_tile(state + ARRIVED + position // group)
+        else:
+            ptx.release(tile_flags + block * columns + column, epoch)
 
 
 @triton.jit
-def scatter_sum(
+def _meet(state: tl.tensor, epoch: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor) -> None:
+    if tl.program_id(0) == 0:
+        # A peer that is still in the previous call must not see this one's announcement.
+        flags.await_free_slot(state, epoch, signature, timeout_ns)
+        flags.announce(state, epoch, signature)
+    flags.await_announcements(state, epoch, signature, timeout_ns)
+
+
+@triton.jit
+def _slot(state: tl.tensor, rank: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(flags.slot_address(state, rank).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def _reduced(total: tl.tensor, divisor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if divisor != 1:
+        total = tl.div_rn(total, divisor.to(tl.float32))
+    return ptx.round_to(total, dtype)
+
+
+@triton.jit
+def sum_pulled(
     state: tl.tensor,
     out: tl.tensor,
     rank: tl.int32,
@@ -93,7 +123,7 @@ def scatter_sum(
     epoch = flags.current_epoch(state)
     tile_flags = flags.inboxes(state) + TILES
     piece = flags.claim(state)
-    flags.await_announcements(state, epoch, signature, timeout_ns)
+    _meet(state, epoch, signature, timeout_ns)
 
     while piece < outer * span * columns * slices:
         position, column = tiles.grouped(piece // slices, outer * span, columns, group)
@@ -109,14 +139,54 @@ def scatter_sum(
             offsets = rows.to(tl.int64) * pitch + across
             total = tl.zeros((piece_rows, block_n), tl.float32)
             for peer in tl.static_range(ranks):
-                slot = tl.multiple_of(flags.slot_address(state, peer).to(tl.pointer_type(dtype)), 16)
-                total += tl.load(slot + offsets, mask, cache_modifier=".cg").to(tl.float32)
-            if divisor != 1:
-                total = tl.div_rn(total, divisor.to(tl.float32))
-            tl.store(out + (o * inner - start).to(tl.int64) * pitch + offsets, ptx.round_to(total, dtype), mask)
+                total += tl.load(_slot(state, peer, dtype) + offsets, mask, cache_modifier=".cg").to(tl.float32)
+            tl.store(out + (o * inner - start).to(tl.int64) * pitch + offsets, _reduced(total, divisor, dtype), mask)
         piece = flags.claim(state)
 
     if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
         # The matmul may still be computing other ranks' rows, with the epoch that `finish` is about to advance.
         ptx.await_previous_kernel(hopper)
+        flags.finish(state, epoch)
+
+
+@triton.jit
+def sum_pushed(
+    state: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    rank: tl.int32,
+    outer: tl.int32,
+    segment_vectors: tl.int64,
+    counters: tl.int32,
+    divisor: tl.int32,
+    signature: tl.int32,
+    timeout_ns: tl.int64,
+    ranks: tl.constexpr,
+) -> None:
+    """Sum this rank's own rows and those that the peers have sent to its slot, in fp32 and in rank order.
+
+    It starts once this rank's copies are complete, so its announcement tells the peers that they have their rows.
+    """
+    dtype: tl.constexpr = out.dtype.element_ty
+    lanes: tl.constexpr = 128 // dtype.primitive_bitwidth
+    size: tl.constexpr = 256 * lanes
+    epoch = flags.current_epoch(state)
+    slot = _slot(state, rank, dtype)
+    _meet(state, epoch, signature, timeout_ns)
+
+    segment = segment_vectors * lanes
+    pieces = tl.cdiv(segment_vectors, 256).to(tl.int32)
+    for piece in range(tl.program_id(0), outer * pieces, tl.num_programs(0)):
+        o = piece // pieces
+        offsets = (piece % pieces).to(tl.int64) * size + tl.arange(0, size)
+        total = tl.zeros((size,), tl.float32)
+        for peer in tl.static_range(ranks):
+            source = slot + (peer * outer + o) * segment
+            if peer == rank:
+                source = partial + (o * ranks + rank) * segment
+            total += tl.load(source + offsets, offsets < segment, cache_modifier=".cg").to(tl.float32)
+        tl.store(out + o * segment + offsets, _reduced(total, divisor, dtype), offsets < segment)
+
+    if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
+        flags.clear_counters(state, counters)
         flags.finish(state, epoch)

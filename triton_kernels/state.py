@@ -1,13 +1,13 @@
 """The memory through which the kernels keep in step, in 64-bit words.
 
-A rank's *state* is private. Its workspace, which peers address, holds one *mailbox* for each rank, written only by
-that rank, and one *slot* of data, written only by its owner. Flags hold the epoch of the call that wrote them, so they
-only grow and are never reset.
+A rank's *state* is private. Its workspace, which peers address, holds one *slot* of data, and one *mailbox* for each
+rank, written only by that rank. A mailbox's flags hold the epoch of the call that wrote them, so they only grow and are
+never reset.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -24,7 +24,7 @@ CLAIMED = tl.constexpr(32)  # pieces of work handed out
 STAGED = tl.constexpr(48)  # pieces of the shard that are in the slot
 READERS_DONE = tl.constexpr(64)  # programs that have finished reading slots
 MATMULS_DONE = tl.constexpr(80)  # programs of a gather's matmul that have finished
-ARRIVED = tl.constexpr(96)  # from here on: rows gathered so far, for each block of rows
+ARRIVED = tl.constexpr(96)  # from here on: counters of the rows that have arrived, or the tiles that may leave
 
 # A mailbox.
 READY = tl.constexpr(0)  # the sender's current call: its epoch, then SIGNATURE_BITS of signature
@@ -51,16 +51,22 @@ class TrapError(RuntimeError):
     """A kernel in the interpreter gave up on a peer, and wrote the cause to its record."""
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """What a launcher needs of the workspace, for one call."""
 
     state: torch.Tensor
     slot: torch.Tensor  # this rank's, as bytes
+    slots: Sequence[int]  # the address of every rank's
     rank: int
     ranks: int
+    fast_link: bool  # the same on every rank
+    mirrored: bool  # no peer exists, and what is sent to one stands for what it sends
     signature: int
     timeout_ns: int
+    stream: int
+
+    def address(self, word: int) -> int:
+        return self.state.data_ptr() + 8 * word
 
 
 def mailbox_bytes(flags: int) -> int:

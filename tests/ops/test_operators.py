@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tests.support.programs import assert_equal, calls_of, world
 from tests.support.ranks import device
 from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
-from tpbackend.triton_kernels import launch
+from tpbackend.triton_kernels import launch, tuning
 
 # What one rounding of a product, and one more of the sum over ranks, explain.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -69,32 +69,39 @@ def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, r
 
 
 def _run_all(shapes, dtype, kernels, layouts=("plain",)):
+    """Returns the number of kernel launches. "engine" is the Triton kernels with the copy engine at every size."""
+
     def run():
         for seed, shape in enumerate(shapes):
             for layout in layouts:
                 run_gather(shape, dtype, kernels, layout, seed)
                 run_scatter(shape, dtype, kernels, layout, seed, reduction="avg" if seed % 2 else "sum")
 
-    with mock.patch.object(launch.Launch, "__new__", side_effect=launch.Launch.__new__) as launches:
+    rule = (lambda *_: True) if kernels == "engine" else tuning.uses_copy_engine
+    kernels = "triton" if kernels == "engine" else kernels
+    with (
+        mock.patch.object(launch.Launch, "__new__", side_effect=launch.Launch.__new__) as launches,
+        mock.patch.object(tuning, "uses_copy_engine", rule),
+    ):
         assert not [name for name in calls_of(run) if "c10d" in name]
     return launches.call_count
 
 
-@pytest.mark.parametrize("kernels", ["auto", "triton"])
+@pytest.mark.parametrize("kernels", ["auto", "triton", "engine"])
 @pytest.mark.parametrize("size", range(1, 9))
 def test_any_group_size(ranks, size, kernels):
-    launches = 8 if kernels == "triton" and size > 1 else 0
+    launches = 8 if kernels != "auto" and size > 1 else 0
     assert (
         ranks(size).run(_run_all, [(1, 16, 32, (32,)), (2, 7, 9, (5, 3))], torch.bfloat16, kernels) == [launches] * size
     )
 
 
-@pytest.mark.parametrize("kernels", ["aten", "triton"])
+@pytest.mark.parametrize("kernels", ["aten", "triton", "engine"])
 @pytest.mark.parametrize(
     "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.versions), torch.float16, torch.float32]
 )
 def test_ragged_and_unaligned_shapes(ranks, dtype, kernels):
-    assert ranks(3).run(_run_all, SHAPES, dtype, kernels) == [4 * len(SHAPES) * (kernels == "triton")] * 3
+    assert ranks(3).run(_run_all, SHAPES, dtype, kernels) == [4 * len(SHAPES) * (kernels != "aten")] * 3
 
 
 @pytest.mark.parametrize("kernels", ["aten", "triton"])
@@ -142,16 +149,42 @@ def test_outputs_own_their_memory_and_repeat_bit_for_bit(ranks, where, kernels):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("size", "dtype"), [(2, torch.bfloat16), (3, torch.bfloat16), (3, torch.float16), (2, torch.float32)]
+    ("size", "dtype", "kernels"),
+    [
+        (2, torch.bfloat16, "auto"),
+        (3, torch.bfloat16, "auto"),
+        (3, torch.bfloat16, "engine"),
+        (2, torch.float16, "auto"),
+        (2, torch.float32, "auto"),
+    ],
 )
-def test_on_gpu(ranks, size, dtype):
+def test_on_gpu(ranks, size, dtype, kernels):
     shapes = [*SHAPES, *LARGE]
-    assert ranks(size, "cuda").run(_run_all, shapes, dtype, "auto", ("plain", "transposed")) == [8 * len(shapes)] * size
+    assert (
+        ranks(size, "cuda").run(_run_all, shapes, dtype, kernels, ("plain", "transposed")) == [8 * len(shapes)] * size
+    )
+
+
+def _run_each_tile():
+    tiles = tuning.candidates(launch.chip_of(device()), 2)
+    for tile in tiles:
+        with mock.patch.object(tuning, "choose_tile", return_value=tile):
+            for shape in (RAGGED, (2, 150, 200, (300, 40, 40))):
+                run_gather(shape, torch.bfloat16, "triton", "transposed")
+                if not tile.side:
+                    run_scatter(shape, torch.bfloat16, "triton", "transposed")
+    return len(tiles)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_tile(ranks, where):
+    assert min(ranks(2, where).run(_run_each_tile)) > 1
 
 
 @pytest.mark.gpu
 def test_eight_ranks_on_gpu(ranks):
-    assert ranks(8, "cuda").run(_run_all, [RAGGED, LARGE[0]], torch.bfloat16, "auto") == [8] * 8
+    for kernels in ("auto", "engine"):
+        assert ranks(8, "cuda").run(_run_all, [RAGGED, LARGE[0]], torch.bfloat16, kernels) == [8] * 8
     ranks(8, "cuda").close()
 
 

@@ -65,7 +65,8 @@ def coalesced(x, wait):
 
 
 def coalesced_half_unused(x, wait):
-    return [wait(part) for part in c10d.all_reduce_coalesced([x, x], "sum", world())][0].sin()
+    used, _ = map(wait, c10d.all_reduce_coalesced([x, x], "sum", world()))
+    return used.sin()
 
 
 def all_to_all(x, wait):

@@ -63,9 +63,8 @@ def test_shared_memory_is_private(tmp_path):
 def _fall_back(trouble, kernels, folder):
     group, rank = dist.new_group(), dist.get_rank()
     if trouble == "full":
-        patch = mock.patch.object(
-            os, "posix_fallocate", side_effect=OSError(28, "No space left on device") if rank else None
-        )
+        effect = OSError(28, "No space left on device") if rank else os.posix_fallocate
+        patch = mock.patch.object(os, "posix_fallocate", side_effect=effect)
     else:
         Path(folder, str(rank)).mkdir()
         patch = mock.patch.object(shared_memory, "FOLDER", f"{folder}/{rank}")

@@ -1,4 +1,4 @@
-"""Process groups, plain collectives and symmetric memory."""
+"""Process groups, streams, plain collectives and symmetric memory."""
 
 import operator
 from typing import Any
@@ -17,6 +17,11 @@ def resolve_group(name: str) -> dist.ProcessGroup:
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def current_stream_handle(device: torch.device) -> int:
+    """Many times quicker than `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def all_gather(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:

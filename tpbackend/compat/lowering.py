@@ -36,7 +36,7 @@ class _PlannedGather(ir._CollectiveKernel):
 
 
 def _lower_planned_gathers() -> None:
-    """Inductor's own lowering frees the input before the wait, and the next kernel then overwrites what is being sent."""
+    """Inductor's own lowering frees the input before the wait, so the next kernel overwrites what is being sent."""
     functional, into = c10d.all_gather_into_tensor.default, c10d.all_gather_into_tensor_out.default
     stock = lowering.lowerings[into]
 

@@ -38,9 +38,14 @@ def readers(result: fx.Node) -> list[fx.Node]:
 
 def first_overwrite(collective: Collective) -> fx.Node | None:
     """The first later node that may write to what the collective is still sending."""
-    sent = [view for source in collective.inputs for view in views_of(base_of(source))]
-    later = (user for view in sent for user in view.users if user > collective.node)
-    return min((user for user in later if mutates(user) or may_write_inputs_later(user)), default=None)
+    writers = []
+    for base in map(base_of, collective.inputs):
+        later = [user for view in views_of(base) for user in view.users if user > collective.node]
+        writers += filter(mutates, later)
+        # Inductor overwrites an input of the graph only if the program does.
+        if base.op != "placeholder" or any(map(mutates, later)):
+            writers += filter(may_write_inputs_later, later)
+    return min(writers, default=None)
 
 
 def split_joint_waits(graph: fx.Graph) -> None:

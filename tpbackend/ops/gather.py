@@ -44,14 +44,12 @@ def _in_triton(
     workspace = workspace_for(KernelWorkspace, group, shard.device, *gather.requirements(shard, ranks), call, timeout_s)
     if workspace is None:
         return None
+    if all(weight.shape[1] for weight in weights):
+        return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, weights)
     # An uneven split can leave this rank a weight with no columns, but its peers still need its rows.
-    padded = [weight if weight.numel() else weight.new_zeros(weight.shape[0], 1) for weight in weights]
-    with workspace.call(sign(call), timeout_s) as turn:
-        gathered, products = gather.all_gather_matmul(turn, shard, padded)
-    return gathered, [
-        product if weight.numel() else product.new_empty(len(product), 0)
-        for product, weight in zip(products, weights, strict=True)
-    ]
+    filler = [shard.new_zeros(shard.shape[2], 1)]
+    gathered, _ = workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, filler)
+    return gathered, [gathered @ weight for weight in weights]
 
 
 def _run(

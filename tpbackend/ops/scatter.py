@@ -10,11 +10,9 @@ from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.host import HostWorkspace
 from ..runtime.workspace import KernelWorkspace
-from ..triton_kernels import scatter
+from ..triton_kernels.launch import chip_of
+from ..triton_kernels.scatter import Problem, Terms, matmul_reduce_scatter
 from .library import COMMON_ARGUMENTS, Algorithm, choose, define
-
-Terms = list[tuple[torch.Tensor, torch.Tensor]]
-Shape = tuple[int, int, int, int]  # outer, ranks, inner, n
 
 
 def _multiply(terms: Terms, out: torch.Tensor) -> None:
@@ -24,45 +22,46 @@ def _multiply(terms: Terms, out: torch.Tensor) -> None:
         matrix.addmm_(*term)
 
 
-def reference(terms: Terms, shape: Shape, reduction: str, group: str) -> torch.Tensor:
-    partial = terms[0][0].new_empty(shape)
+def reference(terms: Terms, problem: Problem, group: str) -> torch.Tensor:
+    partial = terms[0][0].new_empty(problem.shape)
     _multiply(terms, partial)
-    return partial if shape[1] == 1 else distributed.reduce_scatter(partial.transpose(0, 1), reduction, shape[1], group)
-
-
-def _on_host(terms: Terms, shape: Shape, average: bool, group: str, call: str, timeout_s: float) -> torch.Tensor | None:
-    like = terms[0][0]
-    workspace = workspace_for(
-        HostWorkspace, group, like.device, len(like) * shape[3] * like.itemsize, 0, call, timeout_s
+    if problem.ranks == 1:
+        return partial
+    return distributed.reduce_scatter(
+        partial.transpose(0, 1), "avg" if problem.average else "sum", problem.ranks, group
     )
+
+
+def _on_host(terms: Terms, problem: Problem, group: str, call: str, timeout_s: float) -> torch.Tensor | None:
+    size = problem.m * problem.n * problem.dtype.itemsize
+    workspace = workspace_for(HostWorkspace, group, terms[0][0].device, size, 0, call, timeout_s)
     if workspace is None:
         return None
     with workspace.call(sign(call), timeout_s) as turn:
-        slots = turn.slots(shape, like.dtype)
+        slots = turn.slots(problem.shape, problem.dtype)
         _multiply(terms, slots[workspace.rank])
         turn.exchange()
         first, second, *rest = (slot[:, workspace.rank] for slot in slots)
         total = first.float() + second
         for part in rest:
             total += part
-    return (total.div_(shape[1]) if average else total).to(like.dtype)
+    return (total.div_(problem.ranks) if problem.average else total).to(problem.dtype)
 
 
-def _in_triton(
-    terms: Terms, shape: Shape, average: bool, group: str, call: str, timeout_s: float
-) -> torch.Tensor | None:
-    like, n = terms[0][0], shape[3]
-    m = like.shape[0]
-    tile = scatter.tile_for(like, m, n)
-    call += f", in tiles of {tile.m} x {tile.n}"
-    needs = scatter.requirements(tile, m, n, like.dtype)
-    workspace = workspace_for(KernelWorkspace, group, like.device, *needs, call, timeout_s)
+def _in_triton(terms: Terms, problem: Problem, group: str, call: str, timeout_s: float) -> torch.Tensor | None:
+    like = terms[0][0]
+    chip = chip_of(like.device)
+    tile = problem.tile(chip)
+    # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
+    call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
+    workspace = workspace_for(KernelWorkspace, group, like.device, *problem.requirements(tile), call, timeout_s)
     if workspace is None:
         return None
     # An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles.
-    terms = [term for term in terms if term[0].numel()] or [(like.new_zeros(m, 1), like.new_zeros(1, n))]
-    with workspace.call(sign(call), timeout_s) as turn:
-        return scatter.matmul_reduce_scatter(turn, tile, shape[0], *zip(*terms, strict=True), average=average)
+    terms = [term for term in terms if term[0].numel()] or [
+        (like.new_zeros(problem.m, 1), like.new_zeros(1, problem.n))
+    ]
+    return workspace.run(matmul_reduce_scatter, sign(call), timeout_s, tile, problem, terms)
 
 
 def _run(
@@ -79,15 +78,15 @@ def _run(
     if outer * inner * n == 0:
         return like.new_empty(outer, inner, n)
     terms = [(a.flatten(0, 1), b) for a, b in zip(inputs, weights, strict=True)]
-    shape = (outer, ranks, inner, n)
+    problem = Problem(outer, ranks, inner, n, like.dtype, average=reduction == "avg")
     call = f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {like.dtype} in group {group!r}"
     result = None
     match choose(kernels, like.device, ranks):
         case Algorithm.TRITON:
-            result = _in_triton(terms, shape, reduction == "avg", group, call, timeout_s)
+            result = _in_triton(terms, problem, group, call, timeout_s)
         case Algorithm.HOST:
-            result = _on_host(terms, shape, reduction == "avg", group, call, timeout_s)
-    return (reference(terms, shape, reduction, group) if result is None else result).view(outer, inner, n)
+            result = _on_host(terms, problem, group, call, timeout_s)
+    return (reference(terms, problem, group) if result is None else result).view(outer, inner, n)
 
 
 def _fake(

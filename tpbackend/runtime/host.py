@@ -65,7 +65,7 @@ class HostWorkspace(Workspace):
     @contextlib.contextmanager
     def call(self, signature: int, timeout_s: float) -> Iterator["HostCall"]:
         """Begins when this rank's slot is free to write, and ends by freeing the peers'."""
-        with self._turn():
+        with self:
             self._await_all(_DONE, Fault.STALLED, signature, timeout_s)
             yield HostCall(self, signature, timeout_s)
             for outbox in self.outboxes:

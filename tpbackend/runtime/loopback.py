@@ -13,14 +13,14 @@ import torch.distributed as dist
 from .agreement import Agreement
 from .memory import Memory
 
-PeerBytes = Callable[[int, int], torch.Tensor]  # from a peer's rank and a size, to that peer's slot
+Rig = Callable[[int], Memory]  # from a size in bytes
 
-_rigs: weakref.WeakKeyDictionary[dist.ProcessGroup, PeerBytes] = weakref.WeakKeyDictionary()
+_rigs: weakref.WeakKeyDictionary[dist.ProcessGroup, Rig] = weakref.WeakKeyDictionary()
 
 
-def play_peers(group: dist.ProcessGroup, peer_bytes: PeerBytes) -> None:
-    """Make `group` a loopback group whose peers' slots come from `peer_bytes`. Otherwise they equal this rank's."""
-    _rigs[group] = peer_bytes
+def play_peers(group: dist.ProcessGroup, rig: Rig) -> None:
+    """Make `group` a loopback group whose memory comes from `rig`. Otherwise each peer's slot is this rank's own."""
+    _rigs[group] = rig
 
 
 def serves(group: dist.ProcessGroup) -> bool:
@@ -28,7 +28,6 @@ def serves(group: dist.ProcessGroup) -> bool:
 
 
 def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
-    group = agreement.group
-    own = torch.empty(size, dtype=torch.uint8, device=device)
-    peer_bytes = _rigs.get(group, lambda rank, size: own)
-    return Memory([own if rank == group.rank() else peer_bytes(rank, size) for rank in range(group.size())], True)
+    if rig := _rigs.get(agreement.group):
+        return rig(size)
+    return Memory([torch.empty(size, dtype=torch.uint8, device=device)] * agreement.group.size(), mirrored=True)

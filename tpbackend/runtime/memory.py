@@ -15,4 +15,5 @@ class Memory:
 
     buffers: list[torch.Tensor]
     mirrored: bool = False  # no peer exists: what this rank tells a peer, that peer tells this rank
+    fast_link: bool = True  # NVLink or better; the same on every rank
     owner: object = None  # keeps the buffers mapped

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ..compat.distributed import symmetric_empty, symmetric_rendezvous
+from ..triton_kernels.driver import has_nvlink
 from .agreement import Agreement
 from .memory import Memory
 
@@ -14,6 +15,10 @@ from .memory import Memory
 def _host() -> str:
     """Containers on different machines often share a host name, but not a boot."""
     return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+
+
+def _visible_gpus() -> dict[str, int]:
+    return {str(torch.cuda.get_device_properties(index).uuid): index for index in range(torch.cuda.device_count())}
 
 
 def _obstacle(device: torch.device, places: list[list[str]]) -> str | None:
@@ -25,7 +30,7 @@ def _obstacle(device: torch.device, places: list[list[str]]) -> str | None:
     gpus = [gpu for _, gpu in places]
     if len(set(gpus)) < len(gpus) and os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
         return "is in a group whose ranks share a GPU, without TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1"
-    visible = {str(torch.cuda.get_device_properties(index).uuid): index for index in range(torch.cuda.device_count())}
+    visible = _visible_gpus()
     for peer, gpu in enumerate(gpus):
         if gpu not in visible:
             return f"cannot see the GPU of rank {peer}; CUDA_VISIBLE_DEVICES must list the whole group's"
@@ -52,4 +57,6 @@ def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
     except RuntimeError as error:
         problem = f"cannot map its peers' symmetric memory ({str(error).splitlines()[0]})"
     agreement.require(problem)
-    return Memory(buffers, owner=owner)
+    peers = {_visible_gpus()[gpu] for _, gpu in places} - {device.index}
+    fast_link = all(agreement.exchange(all(has_nvlink(device.index, peer) for peer in peers)))
+    return Memory(buffers, fast_link=fast_link, owner=owner)

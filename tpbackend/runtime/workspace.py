@@ -1,14 +1,17 @@
 """A workspace: a mailbox for each rank and a slot of data, in memory that every rank of the group addresses."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
+from ..compat.distributed import current_stream_handle
 from ..triton_kernels.state import Call, TrapError, mailbox_bytes, new_state
 from .faults import PeerError, Record, watch
 from .memory import Memory
+
+T = TypeVar("T")
 
 
 class Workspace:
@@ -35,20 +38,21 @@ class Workspace:
     def _mailbox(self, owner: int, sender: int) -> int:
         return self.memory.buffers[owner].data_ptr() + self.size(sender, self.slot_bytes, self.flags)
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """One call at a time, and none after a call that broke off, which leaves the ranks out of step."""
-        with self._lock:
-            if self._failure is not None:
-                raise PeerError(f"this group cannot run fused collectives since one broke off: {self._failure}")
-            try:
-                yield
-            except BaseException as error:
-                self._failure = str(error) or type(error).__name__
-                raise
+        self._lock.acquire()
+        if self._failure is not None:
+            self._lock.release()
+            raise PeerError(f"this group cannot run fused collectives since one broke off: {self._failure}")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._failure = str(error) or type(error).__name__
+        self._lock.release()
 
 
-_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+# The handle of each device's last stream with a fused operator, and the stream itself.
+_last_streams: dict[torch.device, tuple[int, torch.cuda.Stream]] = {}
 
 
 class KernelWorkspace(Workspace):
@@ -59,25 +63,28 @@ class KernelWorkspace(Workspace):
         self.device = self.slots[rank].device
         self.record = Record(self.device, self.ranks)
         slots = [slot.data_ptr() for slot in self.slots]
-        self.state = new_state(slots, self.inboxes, self.outboxes, self.record.words.data_ptr(), flags).to(self.device)
+        state = new_state(slots, self.inboxes, self.outboxes, self.record.words.data_ptr(), flags).to(self.device)
+        self._fixed = (state, self.slots[rank], slots, rank, self.ranks, memory.fast_link, memory.mirrored)
         if self.device.type == "cuda":
             watch(self.record, self)
 
-    def _follow_last_call(self) -> None:
-        """Fused operators on one device run one at a time, whatever their streams."""
-        stream = torch.cuda.current_stream(self.device)
+    def _stream(self) -> int:
+        """The current stream, behind the last call: fused operators on one device run one at a time."""
+        if self.device.type != "cuda":
+            return 0
+        handle = current_stream_handle(self.device)
         if torch.cuda.is_current_stream_capturing():
             self.captured = True
-        elif (last := _last_streams.setdefault(self.device, stream)) != stream:
-            stream.wait_stream(last)
-            _last_streams[self.device] = stream
+        elif (last := _last_streams.get(self.device)) is None or last[0] != handle:
+            stream = torch.cuda.current_stream(self.device)
+            if last is not None:
+                stream.wait_stream(last[1])
+            _last_streams[self.device] = (handle, stream)
+        return handle
 
-    @contextlib.contextmanager
-    def call(self, signature: int, timeout_s: float) -> Iterator[Call]:
-        with self._turn():
-            if self.device.type == "cuda":
-                self._follow_last_call()
+    def run(self, launcher: Callable[..., T], signature: int, timeout_s: float, *operands: object) -> T:
+        with self:
             try:
-                yield Call(self.state, self.slots[self.rank], self.rank, self.ranks, signature, int(timeout_s * 1e9))
+                return launcher(Call(*self._fixed, signature, int(timeout_s * 1e9), self._stream()), *operands)
             except TrapError:
                 raise PeerError(self.record.read()) from None

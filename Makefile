@@ -1,0 +1,36 @@
+# Each target makes its own environment under .venvs/, and needs only Python 3.11 or later and a C++ compiler.
+PYTHON ?= python3
+TORCH ?= 2.13
+ARGS ?=
+
+UV := .venvs/uv/bin/uv
+DEMO := .venvs/demo-torch$(TORCH)
+TEST := .venvs/test-torch$(TORCH)
+BENCH := .venvs/bench-torch$(TORCH)
+
+.PHONY: demo test lint bench
+
+demo: $(DEMO)/ready
+	$(DEMO)/bin/python examples/demo_setup.py $(ARGS)
+
+test: $(TEST)/ready
+	$(TEST)/bin/python -m pytest $(ARGS)
+
+lint: $(TEST)/ready
+	$(TEST)/bin/ruff check .
+	$(TEST)/bin/ruff format --check .
+	$(TEST)/bin/mypy -p tpbackend
+
+bench: $(BENCH)/ready
+	$(BENCH)/bin/python -m benchmarks $(or $(ARGS),solo)
+
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv
+
+# The part of the folder's name before the dash is the extra to install.
+.venvs/%-torch$(TORCH)/ready: pyproject.toml | $(UV)
+	@echo "Installing torch $(TORCH) and tpbackend into $(@D); the first time downloads a few GB."
+	$(UV) venv --quiet --allow-existing --python .venvs/uv/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) "torch==$(TORCH).*" --editable ".[$*]"
+	touch $@

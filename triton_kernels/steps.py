@@ -1,0 +1,99 @@
+"""The steps that a launcher plans, and how they run on a GPU and on a CPU.
+
+`Launch` goes to the caller's stream. `Copy`, `Write` and `Await` go to a side stream, between a fork and a join.
+Each step waits only for earlier ones, so they may also run one after another, as they do on a CPU.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from triton.compiler import CompiledKernel
+
+from . import driver, interpreter
+from .launch import Launch, checked, chip_of
+
+
+class Copy(NamedTuple):
+    target: int
+    source: int
+    size: int
+
+
+class Write(NamedTuple):
+    """Set a flag of this rank's state. The value is a constant, so a CUDA graph can replay it."""
+
+    flag: int
+    value: int
+
+
+class Await(NamedTuple):
+    """Wait for a counter of this rank's state. A stream's wait has no deadline, so it is never for a peer."""
+
+    counter: int
+    value: int
+
+
+class Branch(Enum):
+    FORK = auto()
+    JOIN = auto()
+
+
+Step = Launch | Copy | Write | Await | Branch
+
+_loaded: dict[tuple[Any, ...], CompiledKernel] = {}
+_side_stream = functools.cache(driver.SideStream)
+
+
+def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> CompiledKernel:
+    key = (launch.kernel.fn, launch.constants, launch.build, *map(type, launch.arguments), device, dtype)
+    if (kernel := _loaded.get(key)) is None:
+        kernel = launch.compile(chip_of(device).capability)
+        kernel[1, 1, 1]  # loads the module
+        driver.prefer_shared_memory(kernel.function)
+        _loaded[key] = kernel
+    return kernel
+
+
+def _run_on_gpu(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int) -> None:
+    # Load every kernel before any starts: a load can wait for a kernel that is spinning.
+    kernels = iter([_load(step, device, dtype) for step in steps if type(step) is Launch])
+    side = _side_stream(device)
+    for step in steps:
+        if isinstance(step, Launch):
+            next(kernels)[step.programs, 1, 1](*step.arguments, *step.constants, stream=stream)
+        elif isinstance(step, Copy):
+            driver.call("cuMemcpyAsync", *step, side.handle)
+        elif isinstance(step, Write):
+            driver.call("cuStreamWriteValue32_v2", side.handle, *step, 0)
+        elif isinstance(step, Await):
+            driver.call("cuStreamWaitValue32_v2", side.handle, *step, 0)
+        elif step is Branch.FORK:
+            side.order(stream, side.handle)
+        else:
+            side.order(side.handle, stream)
+
+
+def _run_on_cpu(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if isinstance(step, Launch):
+            interpreter.run(step.kernel, step.programs, (*map(checked, step.arguments), *step.constants))
+        elif isinstance(step, Copy):
+            ctypes.memmove(*step)
+        elif isinstance(step, Write):
+            ctypes.c_uint32.from_address(step.flag).value = step.value
+        elif isinstance(step, Await) and (count := ctypes.c_uint32.from_address(step.counter).value) != step.value:
+            raise AssertionError(f"a counter stands at {count}, not {step.value}")
+
+
+def run(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int) -> None:
+    if device.type == "cpu":
+        _run_on_cpu(steps)
+    elif device.index == torch.cuda.current_device():
+        _run_on_gpu(steps, device, dtype, stream)
+    else:
+        with torch.cuda.device(device):
+            _run_on_gpu(steps, device, dtype, stream)
