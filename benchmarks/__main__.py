@@ -5,9 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-import triton
 
 from . import results, timing
 from .operators import peer_bytes, problem
@@ -16,12 +14,17 @@ from .shapes import SUITES, Shape, suite
 
 
 def _measure(rig: Rig, shape: Shape, profile: bool) -> results.Row:
+    if isinstance(rig, Loopback):
+        dist.destroy_process_group(rig.group)
+        rig.join(dist.new_group())
     contest = problem(rig, shape)
     contest.check()
     for run in contest.runs.values():
         run()  # every workspace reaches its size before any graph is captured
     row = {"shape": str(shape), "device_us": timing.device_microseconds(contest.runs)}
     row["host_us"] = {name: timing.host_microseconds(contest.runs[name]) for name in ("tpbackend", "async-TP")}
+    if isinstance(rig, Loopback):
+        row["workspace_bytes"] = len(rig.workspace)
     if profile:
         row["timeline_us"] = timing.timeline(contest.runs["tpbackend"])
     contest.check()
@@ -35,10 +38,9 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8, help="of the solo and link rigs")
     parser.add_argument("--only", default="", help="time the rows whose name holds this text")
     parser.add_argument("--profile", action="store_true", help="show when each of our kernels starts and ends")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="folder for the JSON and the plot")
+    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON and the plot")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("The rigs need a GPU, and PyTorch sees none.")
+    results.require_gpu()
     if arguments.rig == "real" and "WORLD_SIZE" not in os.environ:
         sys.exit("Start the real rig with: torchrun --nproc-per-node 8 -m benchmarks real")
 
@@ -49,7 +51,7 @@ def main() -> None:
         sys.exit(f"No row's name holds {arguments.only!r}.")
     size = max(map(peer_bytes, suites.values()))
     rig = Real() if arguments.rig == "real" else Loopback(ranks, size, link=arguments.rig == "link")
-    hardware = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}"
+    hardware = results.hardware()
     if isinstance(rig, Real) and rig.shares_gpu:
         hardware += "; the ranks take turns on one GPU, so the times mean nothing"
 

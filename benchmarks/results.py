@@ -2,15 +2,33 @@
 
 import json
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+import triton
+
 FORMAT_VERSION = 1
+FOLDER = Path("build/benchmarks")
 CONTENDERS = ("tpbackend", "async-TP", "no fusion")
 
 Row = dict[str, Any]
 
-HEADER = f"{'':34}{'floor us':>9}" + "".join(f"{name:>11}" for name in CONTENDERS) + f"{'host us':>9}{'async-TP':>9}"
+HEADER = (
+    f"{'':34}{'floor us':>9}"
+    + "".join(f"{name:>11}" for name in CONTENDERS)
+    + f"{'host us':>9}{'async-TP':>9}{'MiB':>6}"
+)
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU, and PyTorch sees none.")
+
+
+def hardware() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}"
 
 
 def floor(row: Row) -> float:
@@ -23,7 +41,9 @@ def ratios(row: Row) -> list[float]:
 
 def line(row: Row) -> str:
     times = "".join(f"{ratio:>9.2f} x" for ratio in ratios(row))
-    return f"{row['shape']:34}{floor(row):>9.0f}{times}" + "".join(f"{us:>9.0f}" for us in row["host_us"].values())
+    host = "".join(f"{microseconds:>9.0f}" for microseconds in row["host_us"].values())
+    workspace = f"{row['workspace_bytes'] / 2**20:>6.0f}" if "workspace_bytes" in row else ""
+    return f"{row['shape']:34}{floor(row):>9.0f}{times}{host}{workspace}"
 
 
 def summary(rows: list[Row]) -> str:

@@ -34,12 +34,16 @@ class Loopback:
         self.ranks = ranks
         self.memory = [_random_bytes(size, on_host=link and rank > 0) for rank in range(ranks)]
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-        self.group = dist.group.WORLD
-        self.link, self.workspace = link, self.memory[0][:0]
-        loopback.play_peers(self.group, self._provide)
+        self.link = link
+        self.join(dist.new_group())
         # async-TP's barriers do nothing here, which favours it.
         self.async_tp_bytes = 0
         symmetric_memory.get_symm_mem_workspace = self._async_tp_workspace
+
+    def join(self, group: dist.ProcessGroup) -> None:
+        """Go on with this group, which has no workspace yet."""
+        self.group, self.workspace = group, self.memory[0][:0]
+        loopback.play_peers(group, self._provide)
 
     def _provide(self, size: int) -> Memory:
         self.workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
@@ -58,7 +62,7 @@ class Loopback:
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor) -> None:
         parts = torch.empty_like(whole)
-        self.all_gather(parts, whole[: len(out)])
+        self.all_gather(parts, whole[: len(whole) // self.ranks].view(out.shape))
         torch.sum(parts.view(self.ranks, *out.shape), 0, out=out)
 
     def receive(self, target: torch.Tensor) -> None:

@@ -1,7 +1,6 @@
-"""Measure the cost of each tile, for the table in triton_kernels/tuning.py, and show how well its rule chooses."""
+"""Time each tile on each shape, to show how well the rule in triton_kernels/tuning.py chooses."""
 
 import statistics
-import sys
 from unittest import mock
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from tpbackend.triton_kernels import tuning
 from tpbackend.triton_kernels.launch import chip_of
 
-from . import timing
+from . import results, timing
 from .operators import peer_bytes, problem
 from .rigs import DTYPE, Loopback
 from .shapes import suite
@@ -23,29 +22,22 @@ def _with_tile(run: timing.Run, tile: tuning.Tile) -> timing.Run:
     return patched
 
 
-def _name(tile: tuning.Tile) -> str:
-    return f"{tile.m}x{tile.n}" + (f"+{tile.side}" if tile.side else "")
-
-
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("This needs a GPU, and PyTorch sees none.")
+    results.require_gpu()
     shapes = suite("llama", 8)
     rig, chip = Loopback(8, peer_bytes(shapes), link=False), chip_of(torch.device("cuda", 0))
-    tiles = tuning.candidates(chip, DTYPE.itemsize)
-    costs: dict[tuning.Tile, list[float]] = {tile: [] for tile in tiles}
-    print(f"{'microseconds; * is chosen':34}" + "".join(f"{_name(tile):>12}" for tile in tiles))
+    tiles = {f"{tile.m}x{tile.n}": tile for tile in tuning.candidates(chip, DTYPE.itemsize)}
+    print(f"{'microseconds; * is chosen':34}" + "".join(f"{name:>10}" for name in tiles))
+    regrets = []
     for shape in shapes:
         run = problem(rig, shape).runs["tpbackend"]
-        usable = [tile for tile in tiles if len(shape.widths) > 1 or not tile.side]
-        times = timing.device_microseconds({_name(tile): _with_tile(run, tile) for tile in usable})
-        chosen = tuning.choose_tile(chip, DTYPE.itemsize, shape.tokens, shape.widths)
-        cells = [f"{'*' * (tile == chosen)}{times[_name(tile)]:.0f}" if tile in usable else "" for tile in tiles]
-        print(f"{shape!s:34}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
-        rates = {tile: times[_name(tile)] / tuning.work(chip, tile, shape.tokens, shape.widths) for tile in usable}
-        for tile in usable:
-            costs[tile].append(rates[tile] / rates[tiles[0]])
-    print(f"{'cost':34}" + "".join(f"{statistics.median(costs[tile]):>12.2f}" for tile in tiles))
+        times = timing.device_microseconds({name: _with_tile(run, tile) for name, tile in tiles.items()})
+        chosen = "{}x{}".format(*tuning.choose_tile(chip, DTYPE.itemsize, shape.tokens, shape.widths))
+        cells = [f"{'*' * (name == chosen)}{time:.0f}" for name, time in times.items()]
+        print(f"{shape!s:34}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
+        regrets.append(times[chosen] / min(times.values()))
+    mean = statistics.geometric_mean(regrets)
+    print(f"The rule's choice takes {mean:.3f} x the best tile's time, and {max(regrets):.3f} x at worst.")
 
 
 if __name__ == "__main__":

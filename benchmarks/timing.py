@@ -1,5 +1,6 @@
 """Time calls on the GPU and on the host."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,13 +11,17 @@ Run = Callable[[], object]
 
 _CALLS = 4  # in one graph
 _ROUNDS = 15
+_capture_stream = functools.cache(torch.cuda.Stream)
 
 
 def captured(run: Run) -> torch.cuda.CUDAGraph:
-    for _ in range(3):
-        run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # Autograd ties tensors to the stream that first used them, so the warm-up runs where the capture will.
+    stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    with torch.cuda.graph(graph, stream=stream):
         for _ in range(_CALLS):
             run()
     return graph

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 3 examples/train_llama.py
 
-`shard` and `train_step` are the parts to copy. The rest compares tpbackend with the unsharded model and with Inductor.
+`llama_plan.py` and `train_step` are the parts to copy. The rest compares with the unsharded model and with Inductor.
 """
 
 import copy
@@ -14,53 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from demo_setup import join_ranks, load, parse_arguments, say
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
-    parallelize_module,
-)
+from llama_plan import shard
+from torch.distributed.tensor import DTensor
 
 import tpbackend  # only for the report: the backend needs no import
-
-
-def shard_layer(layer: torch.nn.Module, mesh: DeviceMesh) -> None:
-    """Split a decoder layer's weights. It then takes and returns this rank's part of the sequence."""
-    plan = {
-        "input_layernorm": SequenceParallel(),
-        "self_attn": PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": Shard(1)}, desired_input_kwarg_layouts={"hidden_states": Replicate()}
-        ),
-        "self_attn.[qkv]_proj": ColwiseParallel(),
-        "self_attn.o_proj": RowwiseParallel(output_layouts=Shard(1)),
-        "post_attention_layernorm": SequenceParallel(),
-        "mlp": PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate()),
-        "mlp.gate_proj": ColwiseParallel(),
-        "mlp.up_proj": ColwiseParallel(),
-        "mlp.down_proj": RowwiseParallel(output_layouts=Shard(1)),
-    }
-    parallelize_module(layer, mesh, plan)
-
-
-def shard(model: Any, mesh: DeviceMesh, **compile_arguments: Any) -> Any:
-    """Shard and compile each layer. The embedding and the head stay whole on every rank."""
-
-    def split(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        return DTensor.from_local(inputs[0], mesh, [Replicate()]).redistribute(mesh, [Shard(1)]).to_local()
-
-    def join(norm: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        return DTensor.from_local(inputs[0], mesh, [Shard(1)]).full_tensor()
-
-    layers = model.model.layers
-    for layer in layers:
-        shard_layer(layer, mesh)
-        layer.forward = torch.compile(layer.forward, fullgraph=True, **compile_arguments)
-    layers[0].register_forward_pre_hook(split)
-    model.model.norm.register_forward_pre_hook(join)
-    return model
 
 
 def train_step(model: Any, tokens: torch.Tensor, learning_rate: float = 0.002) -> float:

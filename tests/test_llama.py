@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from train_llama import gradient_difference, shard, train_step
+from llama_plan import shard
+from train_llama import gradient_difference, train_step
 
 import tpbackend
 from tests.support import llama

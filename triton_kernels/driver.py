@@ -45,7 +45,7 @@ def has_nvlink(device: int, peer: int) -> bool:
 
 
 class SideStream:
-    """The stream that feeds a device's copy engine."""
+    """A stream beside the caller's."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._event = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()

@@ -67,7 +67,7 @@ def await_all(
 
 @triton.jit
 def await_free_slot(state: tl.tensor, epoch: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor) -> None:
-    """Wait until no rank still reads what the previous call left in this rank's slot."""
+    """Wait until no rank still reads what the previous call left in any slot."""
     await_all(inboxes(state) + DONE, epoch - 1, state, signature, timeout_ns)
 
 

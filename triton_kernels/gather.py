@@ -6,14 +6,13 @@ import torch
 
 from . import operands, tuning
 from .gather_kernels import gather_matmul, gather_rows
-from .launch import Chip, Launch, chip_of, describe
-from .operands import MAX_OPERANDS, ceil_div
+from .launch import Chip, Launch, ceil_div, chip_of, describe
+from .operands import MAX_OPERANDS
 from .state import ARRIVED, Call
 from .steps import Branch, Copy, Step, Write, run
 from .tuning import Tile
 
 _LEAST_BLOCK_ROWS = 32
-_PARTS = 2  # copies for one message: the matmul ends sooner after the last one, but each leaves a gap on the link
 
 
 def requirements(shard: torch.Tensor, ranks: int) -> tuple[int, int]:
@@ -23,17 +22,19 @@ def requirements(shard: torch.Tensor, ranks: int) -> tuple[int, int]:
     return rows * operands.row_vectors(k, shard.dtype) * 16, ceil_div(rows * ranks, _LEAST_BLOCK_ROWS)
 
 
-def _pulls(call: Call, outer: int, inner: int, part: int, gathered: torch.Tensor) -> Iterator[Step]:
+def _pulls(call: Call, outer: int, inner: int, gathered: torch.Tensor) -> Iterator[Step]:
     """The copy engine's work, in the matmul's order. The flag counts rows from this rank's first, around the end."""
-    row_bytes, address, flag = gathered.stride(0) * gathered.itemsize, gathered.data_ptr(), call.address(ARRIVED.value)
+    size, address, flag = (
+        inner * gathered.stride(0) * gathered.itemsize,
+        gathered.data_ptr(),
+        call.address(ARRIVED.value),
+    )
     for distance in range(1, outer * call.ranks):
         segment = (call.rank + distance) % (outer * call.ranks)
         o, peer = divmod(segment, call.ranks)
-        for start in range(0, inner, part) if peer != call.rank else ():
-            end = min(start + part, inner)
-            source = call.slots[peer] + (o * inner + start) * row_bytes
-            yield Copy(address + (segment * inner + start) * row_bytes, source, (end - start) * row_bytes)
-            yield Write(flag, distance * inner + end)
+        if peer != call.rank:
+            yield Copy(address + segment * size, call.slots[peer] + o * size, size)
+            yield Write(flag, (distance + 1) * inner)
 
 
 def plan(
@@ -51,36 +52,36 @@ def plan(
     vectors = operands.row_vectors(k, shard.dtype)
     by_engine = tuning.uses_copy_engine(chip, call.fast_link, inner * vectors * 16)
     piece_rows, words = (4, 2048) if vectors > 128 else (16, 256)
+    widths = tuple(weight.shape[1] for weight in weights)
+    early_rows = tuning.head_start(chip, tile, m, widths)
+    # The matmul takes about one round of pieces to start.
+    head_start = max(early_rows // piece_rows - chip.multiprocessors, 0) if early_rows > inner else 0
     addresses = (call.state, shard.data_ptr(), gathered.data_ptr())
     rows = Launch(
         gather_rows,
         min(chip.multiprocessors * (2 if by_engine else 1), ceil_div(m, piece_rows)),
-        (*addresses, call.rank, call.ranks, outer, inner, vectors, call.signature, call.timeout_ns),
+        (*addresses, call.rank, call.ranks, outer, inner, vectors, head_start, call.signature, call.timeout_ns),
         (piece_rows, words, tile.m, by_engine, chip.hopper),
         tuning.companion_build(chip, early=False),
     )
 
-    widths = tuple(weight.shape[1] for weight in weights)
-    blocks = [tile.n, *[tile.side or tile.n] * (len(weights) - 1)]
-    right, transposed = operands.describe_weights(weights, tile.k, blocks)
-    outputs = [describe(product, tile.m, block // 2) for product, block in zip(products, blocks, strict=True)]
-    ends = operands.block_ends(widths[1:] if tile.side else widths, blocks[-1])
-    columns = tile.columns(widths)
-    part = ceil_div(ceil_div(inner, _PARTS), tile.m) * tile.m if by_engine else inner
+    right, transposed = operands.describe_weights(weights, tile.k, tile.n)
+    outputs = [describe(product, tile.m, tile.n // 2) for product in products]
+    second_from, third_from, columns = operands.block_ends(widths, tile.n)
     # A group of rows waits for its last row, so it is no taller than one message, unless a wave needs more tiles.
-    group = max(min(part, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, columns), 1)
+    group = max(min(inner, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, columns), 1)
     matmul = Launch(
         gather_matmul,
         min(chip.multiprocessors, ceil_div(m, tile.m) * columns),
         (
             *(call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *operands.three(outputs)),
-            *(m, call.rank * inner, ends[0], ends[1], columns, ceil_div(k, tile.k), group),
+            *(m, call.rank * inner, second_from, third_from, columns, ceil_div(k, tile.k), group),
         ),
-        (tile.m, tile.n, tile.side, tile.k, transposed, operands.precision(shard.dtype), by_engine, chip.hopper),
+        (tile.m, tile.n, tile.k, transposed, operands.precision(shard.dtype), by_engine, chip.hopper),
         tuning.matmul_build(chip, tile, shard.itemsize, early=not by_engine),
     )
     if by_engine:
-        return [rows, Branch.FORK, *_pulls(call, outer, inner, part, gathered), matmul, Branch.JOIN]
+        return [rows, Branch.FORK, *_pulls(call, outer, inner, gathered), matmul, Branch.JOIN]
     return [rows, matmul]
 
 

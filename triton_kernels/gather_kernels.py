@@ -56,6 +56,7 @@ def gather_rows(
     outer: tl.int32,
     inner: tl.int32,
     vectors: tl.int32,
+    head_start: tl.int32,
     signature: tl.int32,
     timeout_ns: tl.int64,
     piece_rows: tl.constexpr,
@@ -64,8 +65,12 @@ def gather_rows(
     by_engine: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
-    """Offer this rank's rows, then pull the peers'. `shard` and `gathered` are addresses of rows of 16-byte vectors."""
-    ptx.start_next_kernel(hopper)
+    """Offer this rank's rows, then pull the peers'. `shard` and `gathered` are addresses of rows of 16-byte vectors.
+
+    The matmul is held back until the first `head_start` pieces are under way.
+    """
+    if head_start == 0:
+        ptx.start_next_kernel(hopper)
     own_slot = flags.slot_address(state, rank)
     epoch = flags.current_epoch(state)
     piece = flags.claim(state)
@@ -97,6 +102,8 @@ def gather_rows(
         # Programs on SMs whose matmul is at work copy several times slower, so these pieces are claimed too.
         run = (ranks - 1) * inner  # the peers' rows between two runs of this rank's
         while (piece - pieces) * piece_rows < outer * run:
+            if piece >= head_start:
+                ptx.start_next_kernel(hopper)
             remote = (piece - pieces) * piece_rows + tl.arange(0, piece_rows)
             valid = remote < outer * run
             rows = (remote + (remote // run + rank + 1) * inner) % (outer * ranks * inner)
@@ -112,6 +119,7 @@ def gather_rows(
             )
             piece = flags.claim(state)
             _count_arrivals(state, rows, valid, block_m)
+        ptx.start_next_kernel(hopper)
         if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
             flags.finish(state, epoch)
 
@@ -155,43 +163,24 @@ def gather_matmul(
     group: tl.int32,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
-    side: tl.constexpr,
     block_k: tl.constexpr,
     transposed: tl.constexpr,
     precision: tl.constexpr,
     by_engine: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
-    """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end.
-
-    With a `side`, each tile is a block of the first weight, and beside it a block of that width of the other two.
-    """
+    """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end."""
     blocks = tl.cdiv(m, block_m)
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
         block = (tl.cdiv(own_row, block_m) + position) % blocks
         row = _await_rows(state, block, m, own_row, block_m, by_engine, hopper)
+        b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
         total = tl.zeros((block_m, block_n), tl.float32)
-        if side:
-            b, b_column = b0, column
-            side_b, side_column = tiles.pick(column, second_from, third_from, b1, b2, None)
-            side_total = tl.zeros((block_m, side), tl.float32)
-        else:
-            b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
         for k in range(steps):
-            left = a.load([row, k * block_k])
-            total = tiles.step(total, left, b, b_column * block_n, k * block_k, transposed, precision)
-            if side:
-                side_total = tiles.step(
-                    side_total, left, side_b, side_column * side, k * block_k, transposed, precision
-                )
-        if side:
-            tiles.store(c0, block * block_m, column * block_n, total)
-            c, c_column = tiles.pick(column, second_from, third_from, c1, c2, None)
-            tiles.store(c, block * block_m, c_column * side, side_total)
-        else:
-            c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
-            tiles.store(c, block * block_m, c_column * block_n, total)
+            total = tiles.step(total, a, b, row, b_column * block_n, k * block_k, transposed, precision)
+        c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
+        tiles.store(c, block * block_m, c_column * block_n, total)
 
     if flags.is_last(state + MATMULS_DONE, tl.num_programs(0)):
         # Whatever follows waits for this kernel alone, so this kernel must not end before the other.

@@ -11,6 +11,10 @@ from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Chip(NamedTuple):
     """What the launchers need to know of a device."""
 
@@ -83,5 +87,7 @@ def checked(argument: Any) -> Any:
 
 def describe(matrix: torch.Tensor, rows: int, columns: int, *, transposed: bool = False) -> TensorDescriptor:
     """A descriptor of `matrix`, or of its transpose, with blocks of this shape."""
-    step = -1 if transposed else 1
-    return _Descriptor(matrix, list(matrix.shape)[::step], list(matrix.stride())[::step], [rows, columns])
+    (height, width), (down, across) = matrix.shape, matrix.stride()
+    if transposed:
+        return _Descriptor(matrix, [width, height], [across, down], [rows, columns])
+    return _Descriptor(matrix, [height, width], [down, across], [rows, columns])

@@ -1,5 +1,6 @@
 """Bring matrices into the layouts that tensor descriptors need: rows that start on 16-byte boundaries."""
 
+import functools
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import TypeVar
@@ -7,7 +8,7 @@ from typing import TypeVar
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .launch import describe
+from .launch import ceil_div, describe
 
 T = TypeVar("T")
 
@@ -15,23 +16,14 @@ T = TypeVar("T")
 MAX_OPERANDS = 3
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def row_vectors(columns: int, dtype: torch.dtype) -> int:
     """The length of a padded row, in 16-byte vectors."""
     return ceil_div(columns * dtype.itemsize, 16)
 
 
-def pitch(columns: int, dtype: torch.dtype) -> int:
-    """The length of a padded row, in elements."""
-    return row_vectors(columns, dtype) * 16 // dtype.itemsize
-
-
 def empty_matrix(rows: int, columns: int, like: torch.Tensor) -> torch.Tensor:
-    padded = pitch(columns, like.dtype)
-    return like.new_empty((rows, columns)) if padded == columns else like.new_empty((rows, padded))[:, :columns]
+    padding = -columns % (16 // like.itemsize)
+    return like.new_empty((rows, columns + padding))[:, :columns] if padding else like.new_empty((rows, columns))
 
 
 def _is_aligned(matrix: torch.Tensor, dim: int = 0) -> bool:
@@ -54,26 +46,22 @@ def packed(matrix: torch.Tensor) -> torch.Tensor:
     return matrix if _is_aligned(matrix) and matrix.stride(0) == matrix.shape[1] else _copied(matrix)
 
 
-def describe_weights(
-    weights: Sequence[torch.Tensor], block_k: int, blocks_n: Sequence[int]
-) -> tuple[list[TensorDescriptor], bool]:
+def describe_weights(weights: Sequence[torch.Tensor], k: int, n: int) -> tuple[list[TensorDescriptor], bool]:
     """Descriptors of the right operands, and whether they describe the transposes, as `nn.Linear` stores them."""
-    pairs = zip(weights, blocks_n, strict=True)
     if weights[0].stride(1) == 1:
-        return [describe(aligned(weight), block_k, block_n) for weight, block_n in pairs], False
-    return [
-        describe(weight if _is_aligned(weight, 1) else _copied(weight.T).T, block_n, block_k, transposed=True)
-        for weight, block_n in pairs
-    ], True
+        return [describe(aligned(weight), k, n) for weight in weights], False
+    usable = [weight if _is_aligned(weight, 1) else _copied(weight.T).T for weight in weights]
+    return [describe(weight, n, k, transposed=True) for weight in usable], True
 
 
 def three(operands: Sequence[T]) -> list[T | None]:
     return [*operands, *[None] * (MAX_OPERANDS - len(operands))]
 
 
-def block_ends(lengths: Sequence[int], block: int) -> list[int]:
+@functools.lru_cache(maxsize=4096)
+def block_ends(lengths: tuple[int, ...], block: int) -> tuple[int, ...]:
     """Where each of three operands ends, in blocks, when they are laid end to end."""
-    return list(accumulate(ceil_div(length or 0, block) for length in three(lengths)))
+    return tuple(accumulate(ceil_div(length or 0, block) for length in three(lengths)))
 
 
 def precision(dtype: torch.dtype) -> str:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 
 from . import operands, tuning
-from .launch import Chip, Launch, chip_of, describe
-from .operands import MAX_OPERANDS, ceil_div
-from .scatter_kernels import scatter_matmul, sum_pulled, sum_pushed
+from .launch import Chip, Launch, ceil_div, chip_of, describe
+from .operands import MAX_OPERANDS
+from .scatter_kernels import await_slots, scatter_matmul, sum_pulled, sum_pushed
 from .state import ARRIVED, Call
-from .steps import Await, Branch, Copy, Step, run
+from .steps import Await, Branch, Copy, Multiply, Step, run
 from .tuning import Tile
+
+_COUNTERS = 32  # the most groups of tiles in a push
 
 
 class Problem(NamedTuple):
@@ -53,8 +55,8 @@ def _matmul(
     (m, n), weights = partial.shape, [b for _, b in terms]
     blocks, columns = ceil_div(m, tile.m), ceil_div(n, tile.n)
     left = [describe(operands.aligned(a), tile.m, tile.k) for a, _ in terms]
-    right, transposed = operands.describe_weights(weights, tile.k, [tile.n] * len(terms))
-    ends = operands.block_ends([weight.shape[0] for weight in weights], tile.k)
+    right, transposed = operands.describe_weights(weights, tile.k, tile.n)
+    ends = operands.block_ends(tuple(weight.shape[0] for weight in weights), tile.k)
     return Launch(
         scatter_matmul,
         min(chip.multiprocessors, blocks * columns),
@@ -89,48 +91,70 @@ def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms
     return [_matmul(chip, tile, call, terms, partial, order, push=False), total]
 
 
-def _pushes(call: Call, problem: Problem, tile: Tile, first: int, group: int, partial: int) -> Iterator[Step]:
-    """The copy engine's work: as each group of blocks is done, send its rows to our part of their owners' slots."""
-    outer, ranks, inner, n, *_ = problem
-    m, row_bytes = problem.m, problem.vectors * 16
-    blocks = ceil_div(m, tile.m)
+def _sends(call: Call, problem: Problem, partial: torch.Tensor, row: int, stop: int) -> Iterator[Step]:
+    """Copy these rows of the product to this rank's part of their owners' slots."""
+    outer, ranks, inner, *_ = problem
+    row_bytes = problem.vectors * 16
+    while row < stop:
+        segment, within = divmod(row, inner)
+        count = min(inner - within, stop - row)
+        o, owner = divmod(segment, ranks)
+        if owner != call.rank:
+            sender = owner if call.mirrored else call.rank
+            target = call.slots[owner] + ((sender * outer + o) * inner + within) * row_bytes
+            yield Copy(target, partial.data_ptr() + row * row_bytes, count * row_bytes)
+        row += count
+
+
+def _push_tiles(
+    chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, partial: torch.Tensor
+) -> Iterator[Step]:
+    """One matmul, whose groups of blocks are sent as they are done."""
+    blocks, columns = ceil_div(problem.m, tile.m), ceil_div(problem.n, tile.n)
+    first = (call.rank + 1) * problem.inner // tile.m % blocks
+    group = max(min(problem.inner // tile.m, ceil_div(chip.multiprocessors, columns)), ceil_div(blocks, _COUNTERS))
+    yield Branch.FORK
+    yield _matmul(chip, tile, call, terms, partial, (first, 1, group), push=True)
     for counter, position in enumerate(range(0, blocks, group)):
-        height = min(group, blocks - position)
-        yield Await(call.address(ARRIVED.value + counter), height * ceil_div(n, tile.n))
-        start = (first + position) % blocks
-        for low, high in ((start, min(start + height, blocks)), (0, start + height - blocks)):  # it may wrap around
-            row, stop = low * tile.m, min(high * tile.m, m)
-            while row < stop:
-                segment, within = divmod(row, inner)
-                count = min(inner - within, stop - row)
-                o, owner = divmod(segment, ranks)
-                if owner != call.rank:
-                    sender = owner if call.mirrored else call.rank
-                    target = call.slots[owner] + ((sender * outer + o) * inner + within) * row_bytes
-                    yield Copy(target, partial + row * row_bytes, count * row_bytes)
-                row += count
+        start, height = (first + position) % blocks, min(group, blocks - position)
+        yield Await(call.address(ARRIVED.value + counter), height * columns)
+        yield from _sends(call, problem, partial, start * tile.m, min((start + height) * tile.m, problem.m))
+        yield from _sends(call, problem, partial, 0, (start + height - blocks) * tile.m)  # if the group wraps around
+
+
+def _push_chunks(chip: Chip, call: Call, problem: Problem, terms: Terms, partial: torch.Tensor) -> Iterator[Step]:
+    """One cuBLAS matmul for each message."""
+    ((left, right),), segments = terms, problem.outer * problem.ranks
+    yield Launch(
+        await_slots, 1, (call.state, call.signature, call.timeout_ns), (), tuning.companion_build(chip, early=False)
+    )
+    lefts, outs = left.split(problem.inner), partial.split(problem.inner)
+    for distance in range(1, segments + 1):
+        segment = (call.rank + distance) % segments
+        yield Multiply(lefts[segment], right, outs[segment])
+        if segment % problem.ranks != call.rank:
+            yield Branch.FORK
+            yield from _sends(call, problem, partial, segment * problem.inner, (segment + 1) * problem.inner)
 
 
 def plan_push(
     chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, partial: torch.Tensor, out: torch.Tensor
 ) -> list[Step]:
+    """Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here."""
     outer, ranks, inner, n, _, average = problem
-    blocks = ceil_div(problem.m, tile.m)
-    # Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here.
-    first = (call.rank + 1) * inner // tile.m % blocks
-    group = max(min(inner // tile.m, ceil_div(chip.multiprocessors, ceil_div(n, tile.n))), ceil_div(blocks, 32), 1)
     total = Launch(
         sum_pushed,
         min(4 * chip.multiprocessors, ceil_div(outer * inner * problem.vectors, 256)),
         (
-            *(call.state, out, partial, call.rank, outer, inner * problem.vectors, ceil_div(blocks, group)),
+            *(call.state, out, partial, call.rank, outer, inner * problem.vectors, _COUNTERS),
             *(ranks if average else 1, call.signature, call.timeout_ns),
         ),
         (ranks,),
         tuning.companion_build(chip, early=False),
     )
-    matmul = _matmul(chip, tile, call, terms, partial, (first, 1, group), push=True)
-    return [Branch.FORK, matmul, *_pushes(call, problem, tile, first, group, partial.data_ptr()), Branch.JOIN, total]
+    if tuning.multiplies_in_chunks(chip, tile, inner, n, tuple(b.shape[0] for _, b in terms)):
+        return [*_push_chunks(chip, call, problem, terms, partial), Branch.JOIN, total]
+    return [*_push_tiles(chip, tile, call, problem, terms, partial), Branch.JOIN, total]
 
 
 def matmul_reduce_scatter(call: Call, tile: Tile, problem: Problem, terms: Terms) -> torch.Tensor:

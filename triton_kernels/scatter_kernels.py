@@ -65,14 +65,19 @@ def scatter_matmul(
         for k in range(steps):
             a, depth = tiles.pick(k, second_from, third_from, a0, a1, a2)
             b, _ = tiles.pick(k, second_from, third_from, b0, b1, b2)
-            left = a.load([block * block_m, depth * block_k])
-            total = tiles.step(total, left, b, column * block_n, depth * block_k, transposed, precision)
+            total = tiles.step(total, a, b, block * block_m, column * block_n, depth * block_k, transposed, precision)
         tiles.store(partial, block * block_m, column * block_n, total)
         ptx.complete_tile_stores(hopper)
         if push:
             ptx.count_tile(state + ARRIVED + position // group)
         else:
             ptx.release(tile_flags + block * columns + column, epoch)
+
+
+@triton.jit
+def await_slots(state: tl.tensor, signature: tl.int32, timeout_ns: tl.int64) -> None:
+    """The matmul's first step alone, for when cuBLAS does the rest."""
+    flags.await_free_slot(state, flags.current_epoch(state), signature, timeout_ns)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The steps that a launcher plans, and how they run on a GPU and on a CPU.
 
-`Launch` goes to the caller's stream. `Copy`, `Write` and `Await` go to a side stream, between a fork and a join.
+`Launch` and `Multiply` go to the caller's stream. `Copy`, `Write` and `Await` go aside, between a fork and a join.
 Each step waits only for earlier ones, so they may also run one after another, as they do on a CPU.
 """
 
@@ -37,12 +37,18 @@ class Await(NamedTuple):
     value: int
 
 
+class Multiply(NamedTuple):
+    left: torch.Tensor
+    right: torch.Tensor
+    out: torch.Tensor
+
+
 class Branch(Enum):
     FORK = auto()
     JOIN = auto()
 
 
-Step = Launch | Copy | Write | Await | Branch
+Step = Launch | Multiply | Copy | Write | Await | Branch
 
 _loaded: dict[tuple[Any, ...], CompiledKernel] = {}
 _side_stream = functools.cache(driver.SideStream)
@@ -69,6 +75,8 @@ def _run_on_gpu(steps: Sequence[Step], device: torch.device, dtype: torch.dtype,
             driver.call("cuMemcpyAsync", *step, side.handle)
         elif isinstance(step, Write):
             driver.call("cuStreamWriteValue32_v2", side.handle, *step, 0)
+        elif isinstance(step, Multiply):
+            torch.mm(step.left, step.right, out=step.out)
         elif isinstance(step, Await):
             driver.call("cuStreamWaitValue32_v2", side.handle, *step, 0)
         elif step is Branch.FORK:
@@ -83,6 +91,8 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
             interpreter.run(step.kernel, step.programs, (*map(checked, step.arguments), *step.constants))
         elif isinstance(step, Copy):
             ctypes.memmove(*step)
+        elif isinstance(step, Multiply):
+            torch.mm(step.left, step.right, out=step.out)
         elif isinstance(step, Write):
             ctypes.c_uint32.from_address(step.flag).value = step.value
         elif isinstance(step, Await) and (count := ctypes.c_uint32.from_address(step.counter).value) != step.value:

@@ -41,14 +41,16 @@ def pick(
 @triton.jit
 def step(
     total: tl.tensor,
-    left: tl.tensor,
+    a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
+    row: tl.tensor,
     column: tl.tensor,
     depth: tl.tensor,
     transposed: tl.constexpr,
     precision: tl.constexpr,
 ) -> tl.tensor:
     """Add one block of the contraction to a tile. Descriptors read zeros past an edge, so nothing needs a mask."""
+    left = a.load([row, depth])
     right = b.load([column, depth]).T if transposed else b.load([depth, column])
     return ptx.multiply(left, right, total, precision)
 

@@ -6,7 +6,7 @@ Kernels that wait cannot be autotuned: each rank would rerun them a different nu
 import functools
 from typing import NamedTuple
 
-from .launch import Build, Chip
+from .launch import Build, Chip, ceil_div
 
 
 class Tile(NamedTuple):
@@ -14,28 +14,25 @@ class Tile(NamedTuple):
     n: int
     k: int
     warps: int
-    cost: float  # time for one multiply-add, relative to the first tile's; `python -m benchmarks.tiles` measures it
-    side: int = 0  # columns of the second and third weights that a gather's tile holds beside `n` of the first
 
     def columns(self, widths: tuple[int, ...]) -> int:
         """How many tiles lie side by side."""
-        if self.side:
-            return max(-(-widths[0] // self.n), sum(-(-width // self.side) for width in widths[1:]))
-        return sum(-(-width // self.n) for width in widths)
+        return sum(ceil_div(width, self.n) for width in widths)
 
 
-# For 16-bit operands.
-_LARGE = (Tile(128, 256, 64, 8, 1.0), Tile(256, 128, 64, 8, 1.03))
-_SMALL = (Tile(128, 128, 64, 8, 1.25), Tile(64, 128, 64, 4, 1.8))
-# Block sizes are powers of two, which tile q, k and v badly. A block of q and a thin one of k or v tile them well.
-_PAIRED = (Tile(128, 128, 64, 8, 1.12, 64), Tile(128, 128, 64, 8, 1.2, 32), Tile(128, 64, 64, 8, 1.5, 32))
-_FLOAT32 = (Tile(128, 128, 32, 8, 1.0), Tile(64, 64, 32, 4, 1.6))
-_INTERPRETED = (Tile(32, 64, 64, 4, 1.0), Tile(32, 64, 64, 4, 1.0, 32))
+# For 16-bit operands. `python -m benchmarks.tiles` times each on each shape, beside the rule's choice.
+_LARGE = (Tile(128, 256, 64, 8), Tile(256, 128, 64, 8))
+_SMALL = (Tile(128, 128, 64, 8), Tile(64, 128, 64, 4))
+_FLOAT32 = (Tile(128, 128, 32, 8), Tile(64, 64, 32, 4))
+_INTERPRETED = (Tile(32, 64, 64, 4), Tile(64, 32, 64, 4))
 
 # The small kernel must fit on an SM beside the matmul: 8 x 32 x 184 + 4 x 32 x 136 registers are under 65,536.
 _MATMUL_REGISTERS = 184
 _COMPANION_REGISTERS = 136
 _COMPANION_SHARED_BYTES = 2048
+
+# In the time that an SM takes to compute this many elements, the copies beside the matmuls bring one row.
+_ELEMENTS_PER_ROW = 8
 
 
 def candidates(chip: Chip, itemsize: int) -> tuple[Tile, ...]:
@@ -43,20 +40,43 @@ def candidates(chip: Chip, itemsize: int) -> tuple[Tile, ...]:
         return _INTERPRETED
     if itemsize == 4:
         return _FLOAT32
-    return _LARGE + _SMALL + _PAIRED if chip.shared_bytes > 200 << 10 else _SMALL
+    return _LARGE + _SMALL if chip.shared_bytes > 200 << 10 else _SMALL
 
 
-def work(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
-    """The elements that the busiest SM computes."""
-    count = -(-rows // tile.m) * tile.columns(widths)
-    return -(-count // chip.multiprocessors) * tile.m * (tile.n + tile.side)
+def _count(tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
+    return ceil_div(rows, tile.m) * tile.columns(widths)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...]) -> Tile:
-    """The tile whose last wave ends first."""
-    usable = [tile for tile in candidates(chip, itemsize) if len(widths) > 1 or not tile.side]
-    return min(usable, key=lambda tile: work(chip, tile, rows, widths) * tile.cost)
+    """The tile whose last wave ends first. A tile's time follows the bytes that its SM loads, not its area."""
+
+    def cost(tile: Tile) -> tuple[int, int]:
+        count = _count(tile, rows, widths)
+        return ceil_div(count, chip.multiprocessors) * (tile.m + tile.n), count
+
+    return min(candidates(chip, itemsize), key=cost)
+
+
+@functools.lru_cache(maxsize=4096)
+def head_start(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
+    """How many rows to gather before the matmul starts.
+
+    A copy runs at under half its speed beside a matmul. So it goes alone for the rows of the first wave, and for those
+    that it could not bring in time for the last.
+    """
+    later_waves = ceil_div(_count(tile, rows, widths), chip.multiprocessors) - 1
+    first_wave = ceil_div(chip.multiprocessors, tile.columns(widths)) * tile.m
+    return min(max(first_wave, rows - later_waves * tile.m * tile.n // _ELEMENTS_PER_ROW), rows)
+
+
+def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depths: tuple[int, ...]) -> bool:
+    """Whether a pushed scatter runs cuBLAS on one message at a time, rather than our matmul on all.
+
+    The link is idle until the first wave ends. When that wave is long and spans several messages, cuBLAS has the first
+    one ready much sooner.
+    """
+    return len(depths) == 1 and depths[0] >= 4096 and 2 * _count(tile, inner, (n,)) <= chip.multiprocessors
 
 
 def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:
@@ -71,10 +91,9 @@ def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:
 @functools.cache
 def matmul_build(chip: Chip, tile: Tile, itemsize: int, *, early: bool) -> Build:
     """As many stages of loads as fit beside the epilogue's half tile and a program of the small kernel."""
-    width = tile.n + tile.side
-    room = chip.shared_bytes - _COMPANION_SHARED_BYTES - tile.m * width // 2 * itemsize
+    room = chip.shared_bytes - _COMPANION_SHARED_BYTES - tile.m * tile.n // 2 * itemsize
     # Blackwell keeps a second copy of a float32 operand.
-    stages = min(room // ((tile.m + width) * tile.k * itemsize), 6 if itemsize == 2 else 4)
+    stages = min(room // ((tile.m + tile.n) * tile.k * itemsize), 6 if itemsize == 2 else 4)
     return Build(tile.warps, stages, _MATMUL_REGISTERS if chip.hopper else None, launch_pdl=early and chip.hopper)
 
 

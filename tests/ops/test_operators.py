@@ -165,14 +165,23 @@ def test_on_gpu(ranks, size, dtype, kernels):
     )
 
 
+def _push_in_chunks():
+    with mock.patch.object(tuning, "multiplies_in_chunks", return_value=True) as rule:
+        return _run_all([(1, 16, 32, (32,)), (2, 7, 9, (5,))], torch.bfloat16, "engine"), rule.call_count
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_scatter_that_multiplies_one_message_at_a_time(ranks, where):
+    assert ranks(3, where).run(_push_in_chunks) == [(8, 2)] * 3
+
+
 def _run_each_tile():
     tiles = tuning.candidates(launch.chip_of(device()), 2)
     for tile in tiles:
         with mock.patch.object(tuning, "choose_tile", return_value=tile):
             for shape in (RAGGED, (2, 150, 200, (300, 40, 40))):
                 run_gather(shape, torch.bfloat16, "triton", "transposed")
-                if not tile.side:
-                    run_scatter(shape, torch.bfloat16, "triton", "transposed")
+                run_scatter(shape, torch.bfloat16, "triton", "transposed")
     return len(tiles)
 
 
@@ -203,3 +212,22 @@ def _error_with_tf32(setting):
 def test_float32_follows_the_tf32_setting(ranks):
     assert max(ranks(2, "cuda").run(_error_with_tf32, "ieee")) < 1e-6
     assert min(ranks(2, "cuda").run(_error_with_tf32, "tf32")) > 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_engine", [False, True])
+def test_offsets_past_two_to_the_31(fake_group, by_engine):
+    """On the fake group every peer's slot is this rank's own, so the last rank's results are known."""
+    fake_group(7, 8)
+    inner, wide, settings = 81920, 4096, ("auto", 20.0, 8, world())
+    assert 7 * inner * wide > 2**31
+    shard, weight = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((1, inner, wide), (wide, 16))
+    )
+    with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
+        product, whole = ALL_GATHER_MATMUL(shard, [weight], True, *settings)
+        assert all(torch.equal(part, shard[0]) for part in whole.chunk(8))
+        assert_equal(product, (shard[0] @ weight).repeat(8, 1))
+        del whole
+        total = MATMUL_REDUCE_SCATTER([product[None]], [weight.T], "avg", *settings)
+    assert_equal(total[0], product[-inner:] @ weight.T)

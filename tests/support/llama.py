@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from demo_setup import MODEL, TEXT
+from llama_plan import shard_layer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from train_llama import shard_layer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaModel
 
 from tests.support.ranks import device

@@ -15,7 +15,7 @@ RTX_4090 = Chip(89, 128, 99 << 10)
 
 
 def launches(chip, tile, dtype, count=3, transposed=True, rows=256, by_engine=False):
-    """The gather's two kernels, then the scatter's if it can use this tile."""
+    """The gather's two kernels, then the scatter's."""
 
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
@@ -26,9 +26,8 @@ def launches(chip, tile, dtype, count=3, transposed=True, rows=256, by_engine=Fa
     weights = [empty(512, 512).T if transposed else empty(512, 512)] * count
     with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
         steps = gather.plan(chip, tile, call, 1, shard, weights, whole, [whole] * count)
-    if not tile.side:
-        common = (chip, tile, call, scatter.Problem(1, 8, rows, 512, dtype, False), [(whole, b) for b in weights])
-        steps += scatter.plan_push(*common, whole, shard) if by_engine else scatter.plan_pull(*common, shard)
+    common = (chip, tile, call, scatter.Problem(1, 8, rows, 512, dtype, False), [(whole, b) for b in weights])
+    steps += scatter.plan_push(*common, whole, shard) if by_engine else scatter.plan_pull(*common, shard)
     return [step for step in steps if isinstance(step, Launch)]
 
 

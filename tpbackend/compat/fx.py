@@ -32,6 +32,10 @@ def schema_of(node: fx.Node) -> torch.FunctionSchema | None:
     return node.target._schema if isinstance(node.target, OpOverload) else None
 
 
+def tags_of(node: fx.Node) -> Sequence[torch.Tag]:
+    return node.target.tags if isinstance(node.target, OpOverload) else ()
+
+
 def is_higher_order(node: fx.Node) -> bool:
     return isinstance(node.target, HigherOrderOperator)
 

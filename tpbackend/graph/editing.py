@@ -69,7 +69,8 @@ def _terms(size: Size) -> tuple[Callable[[Any, Any], Any], Sequence[Size]] | Non
     """One step of computing a symbolic size: an operator, and what to fold it over."""
     if size.is_Pow and size.exp.is_Integer and size.exp > 0:
         return SIZE_OPERATORS[sympy.Mul], [size.base] * int(size.exp)
-    return next(((fold, size.args) for kind, fold in SIZE_OPERATORS.items() if isinstance(size, kind)), None)
+    fold = SIZE_OPERATORS.get(type(size))
+    return None if fold is None else (fold, size.args)
 
 
 def can_emit_sizes(graph: fx.Graph, sizes: Iterable[Size]) -> bool:

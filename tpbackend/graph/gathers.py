@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..compat.fx import schema_of
+from ..compat.fx import schema_of, tags_of
 from .aliases import base_of, mutates
 from .chains import follow, moves_elements, reachable
 from .collectives import WAIT, Collective
@@ -127,7 +127,7 @@ def _may_move_up(node: fx.Node) -> bool:
             node.op == "get_attr" or node.target is operator.getitem or isinstance(node.meta.get("val"), torch.SymInt)
         )
     # Another library's operator might communicate.
-    pure = schema.name.startswith(("aten::", "prims::")) and torch.Tag.nondeterministic_seeded not in node.target.tags
+    pure = schema.name.startswith(("aten::", "prims::")) and torch.Tag.nondeterministic_seeded not in tags_of(node)
     return node.target is WAIT or (pure and not mutates(node))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fx import depends_on_data, evaluate, schema_of
+from ..compat.fx import depends_on_data, evaluate, schema_of, tags_of
 from .aliases import mutates, views_of
 from .collectives import WAIT, WAIT_MANY, collectives
 from .sizes import size_of
@@ -28,7 +28,7 @@ def _values_follow_from_arguments(graph: fx.Graph) -> Iterator[str]:
             continue
         if "val" not in node.meta:
             yield f"{node.name} has no fake value; add nodes with tpbackend.graph.emit"
-        elif {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(node.target.tags):
+        elif {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(tags_of(node)):
             try:
                 actual = _summary(evaluate(node.target, node.args, node.kwargs, graph))
             except Exception as error:

@@ -38,7 +38,7 @@ def readers(result: fx.Node) -> list[fx.Node]:
 
 def first_overwrite(collective: Collective) -> fx.Node | None:
     """The first later node that may write to what the collective is still sending."""
-    writers = []
+    writers: list[fx.Node] = []
     for base in map(base_of, collective.inputs):
         later = [user for view in views_of(base) for user in view.users if user > collective.node]
         writers += filter(mutates, later)

@@ -1,0 +1,167 @@
+"""Time a Llama 3 block, forward and backward, through `torch.compile`: on a GPU rig, or on two CPU ranks."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+import types
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from transformers import LlamaConfig, LlamaModel
+
+from examples.llama_plan import shard_layer
+
+from . import results, timing
+from .copying_group import new_copying_group
+from .rigs import DTYPE, Loopback
+from .shapes import LLAMA_8B, LLAMA_70B, Model
+
+SMALL = Model("8B at 1/8 the width", 512, 1792, 8, 2, 64)
+MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
+
+
+def training_step(
+    model: Model, batch: int, tokens: int, dtype: torch.dtype, mesh: DeviceMesh, **compile_arguments: Any
+) -> timing.Run:
+    """One block's forward and backward, which returns the output and the gradients."""
+    sizes = {"hidden_size": model.hidden, "intermediate_size": model.intermediate, "head_dim": model.head_size}
+    heads = {"num_attention_heads": model.heads, "num_key_value_heads": model.kv_heads}
+    torch.manual_seed(0)
+    with torch.device(mesh.device_type):
+        whole = LlamaModel(LlamaConfig(num_hidden_layers=1, vocab_size=8, **sizes, **heads)).to(dtype)
+        x, gradient = (torch.randn(batch, tokens // batch // mesh.size(), model.hidden, dtype=dtype) for _ in range(2))
+        positions = whole.rotary_emb(x, torch.arange(tokens // batch)[None])
+    layer = whole.layers[0]
+    shard_layer(layer, mesh, src_data_rank=None)
+    # Dynamo keeps compiled code by code object, and each contender needs its own.
+    forward = types.FunctionType(_forward.__code__.replace(), globals())
+    compiled = torch.compile(forward, fullgraph=True, dynamic=False, **compile_arguments)
+
+    def step() -> list[torch.Tensor]:
+        leaf = x.detach().requires_grad_()
+        out = compiled(layer, leaf, positions)
+        return [out.detach(), *torch.autograd.grad(out, [leaf, *layer.parameters()], gradient)]
+
+    return step
+
+
+def _forward(layer: torch.nn.Module, x: torch.Tensor, positions: object) -> torch.Tensor:
+    return layer(x, position_embeddings=positions)
+
+
+def _check(ours: timing.Run, theirs: timing.Run) -> None:
+    for pair in zip(ours(), theirs(), strict=True):
+        actual, expected = ((part.to_local() if isinstance(part, DTensor) else part).float() for part in pair)
+        if not (error := (actual - expected).norm() / expected.norm()) < 0.05:
+            raise AssertionError(f"a result of shape {list(actual.shape)} has a relative error of {error:.3g}")
+
+
+def _fused_calls(step: timing.Run) -> int:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    calls = Counter(event.name for event in profile.events())
+    return sum(count for name, count in calls.items() if name.startswith(("tpbackend::", "symm_mem::fused")))
+
+
+def _peak_bytes(step: timing.Run) -> int:
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
+    model, ranks, tokens = MODELS[arguments.model], 8, arguments.tokens or 8192
+    size = tokens * model.hidden * DTYPE.itemsize
+    rig = Loopback(ranks, 2 * size, link=arguments.rig == "link")
+    for memory in rig.memory:  # every message of a peer is the same, so all contenders compute the same numbers
+        messages = memory.view(-1, size // ranks // arguments.batch)
+        messages[1:] = messages[0]
+    rig.join(group := new_copying_group(rig))
+    copying, free = DeviceMesh.from_group(group, "cuda"), DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    contenders = {
+        "tpbackend": (copying, {"backend": "tpbackend", "options": {"strict": True, "timeout_s": 60}}),
+        "async-TP": (copying, {"options": {"_micro_pipeline_tp": True}}),
+        "no fusion": (copying, {}),
+        "communication free": (free, {}),
+    }
+    torch.distributed._symmetric_memory.is_symm_mem_enabled_for_group = lambda name: True
+    steps, rows = {}, {}
+    for name, (mesh, settings) in contenders.items():
+        steps[name] = training_step(model, arguments.batch, tokens, DTYPE, mesh, **settings)
+        steps[name]()
+        group.calls = 0
+        fused = _fused_calls(steps[name])
+        moved = (fused + group.calls) * size // ranks * (ranks - 1)
+        workspace = {"tpbackend": len(rig.workspace), "async-TP": rig.async_tp_bytes}.get(name, 0)
+        rows[name] = {"fused": fused, "moved_bytes": moved, "peak_bytes": _peak_bytes(steps[name]) + workspace}
+    if arguments.rig == "solo":  # on the link, scatters push, and nobody pushes back
+        _check(steps["tpbackend"], steps["no fusion"])
+    replayed, launched = timing.device_microseconds(steps), timing.in_turn(steps)
+
+    print(f"\n{arguments.rig} rig, {model.name} block, {tokens} tokens, batch {arguments.batch}: {results.hardware()}")
+    print(f"{'':20}{'fused':>6}{'moved MiB':>11}{'peak MiB':>10}{'replayed us':>13}{'launched us':>13}")
+    for name, row in rows.items():
+        row.update(replayed_us=replayed[name], launched_us=launched[name])
+        sizes = f"{row['moved_bytes'] / 2**20:>11.0f}{row['peak_bytes'] / 2**20:>10.0f}"
+        print(f"{name:20}{row['fused']:>6}{sizes}{replayed[name]:>13.0f}{launched[name]:>13.0f}")
+    return {"model": model.name, "tokens": tokens, "hardware": results.hardware(), "rows": rows}
+
+
+def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
+    dist.init_process_group("gloo")
+    mesh, tokens, rows = DeviceMesh.from_group(dist.group.WORLD, "cpu"), arguments.tokens or 1024, {}
+    for dtype in (torch.float32, torch.bfloat16):
+        names = ("tpbackend", "inductor")
+        steps = {name: training_step(SMALL, arguments.batch, tokens, dtype, mesh, backend=name) for name in names}
+        _check(*steps.values())
+        samples: dict[str, list[float]] = {name: [] for name in steps}
+        for _ in range(30):
+            for name, step in steps.items():
+                dist.barrier()
+                start = time.perf_counter()
+                step()
+                samples[name].append((time.perf_counter() - start) * 1000)
+        ours, theirs = map(statistics.median, samples.values())
+        fused = _fused_calls(steps["tpbackend"])
+        rows[str(dtype)] = {"fused": fused, "tpbackend_ms": ours, "inductor_ms": theirs}
+        if dist.get_rank() == 0:
+            times = f"tpbackend {ours:.1f} ms, Inductor with gloo {theirs:.1f} ms: {theirs / ours:.2f} x the speed"
+            print(f"2 CPU ranks, {SMALL.name}, {tokens} tokens, {dtype}, {fused} fused: {times}")
+    return {"model": SMALL.name, "tokens": tokens, "hardware": f"CPU, torch {torch.__version__}", "rows": rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.block", description=__doc__)
+    parser.add_argument("rig", choices=("solo", "link", "cpu"))
+    parser.add_argument("--model", choices=MODELS, default="8B", help="on the GPU rigs")
+    parser.add_argument("--batch", type=int, default=2, help="async-TP fuses far less at 1")
+    parser.add_argument("--tokens", type=int, help="in the batch; default: 8192 on a GPU and 1024 on CPUs")
+    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON")
+    arguments = parser.parse_args()
+    if arguments.batch < 1 or (arguments.tokens or 1024) % (8 * arguments.batch):
+        parser.error("--tokens must be a multiple of 8 times --batch")
+    if arguments.rig == "cpu" and "WORLD_SIZE" not in os.environ:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        sys.exit(subprocess.call([*torchrun, "-m", "benchmarks.block", *sys.argv[1:]]))
+    if arguments.rig != "cpu":
+        results.require_gpu()
+    run = on_cpu(arguments) if arguments.rig == "cpu" else on_gpu(arguments)
+    if dist.get_rank() == 0:
+        name = f"block-{arguments.rig}-{arguments.model}-batch{arguments.batch}.json"
+        results.save(arguments.out / name, {"rig": arguments.rig, "batch": arguments.batch, **run})
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
