@@ -1,6 +1,7 @@
 """Time a Llama 3 block, forward and backward, through `torch.compile`: on a GPU rig, or on two CPU ranks."""
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
 from transformers import LlamaConfig, LlamaModel
 
 from examples.llama_plan import shard_layer
@@ -24,7 +26,7 @@ from .copying_group import new_copying_group
 from .rigs import DTYPE, Loopback
 from .shapes import LLAMA_8B, LLAMA_70B, Model
 
-SMALL = Model("8B at 1/8 the width", 512, 1792, 8, 2, 64)
+SCALED = (Model("8B at 1/8 the width", 512, 1792, 8, 2, 64), Model("8B at 1/16 the width", 256, 896, 8, 2, 32))
 MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 
 
@@ -57,6 +59,11 @@ def _forward(layer: torch.nn.Module, x: torch.Tensor, positions: object) -> torc
     return layer(x, position_embeddings=positions)
 
 
+def _mesh(group: dist.ProcessGroup, device: str, name: str) -> DeviceMesh:
+    # DTensor's caches take meshes with the same ranks and names for one, whatever their groups.
+    return DeviceMesh.from_group(group, device, mesh_dim_names=(name,))
+
+
 def _check(ours: timing.Run, theirs: timing.Run) -> None:
     for pair in zip(ours(), theirs(), strict=True):
         actual, expected = ((part.to_local() if isinstance(part, DTensor) else part).float() for part in pair)
@@ -87,7 +94,7 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
         messages = memory.view(-1, size // ranks // arguments.batch)
         messages[1:] = messages[0]
     rig.join(group := new_copying_group(rig))
-    copying, free = DeviceMesh.from_group(group, "cuda"), DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    copying, free = _mesh(group, "cuda", "copying"), _mesh(dist.group.WORLD, "cuda", "free")
     contenders = {
         "tpbackend": (copying, {"backend": "tpbackend", "options": {"strict": True, "timeout_s": 60}}),
         "async-TP": (copying, {"options": {"_micro_pipeline_tp": True}}),
@@ -120,25 +127,34 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
 def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
     dist.init_process_group("gloo")
-    mesh, tokens, rows = DeviceMesh.from_group(dist.group.WORLD, "cpu"), arguments.tokens or 1024, {}
-    for dtype in (torch.float32, torch.bfloat16):
-        names = ("tpbackend", "inductor")
-        steps = {name: training_step(SMALL, arguments.batch, tokens, dtype, mesh, backend=name) for name in names}
-        _check(*steps.values())
+    gloo, free = _mesh(dist.group.WORLD, "cpu", "gloo"), _mesh(dist.new_group(backend="fake"), "cpu", "free")
+    contenders = {
+        "tpbackend": (gloo, "tpbackend"),
+        "no fusion": (gloo, "inductor"),
+        "communication free": (free, "inductor"),
+    }
+    tokens, rows = arguments.tokens or 1024, []
+    for model, dtype in itertools.product(SCALED, (torch.float32, torch.bfloat16)):
+        steps = {
+            name: training_step(model, arguments.batch, tokens, dtype, mesh, backend=backend)
+            for name, (mesh, backend) in contenders.items()
+        }
+        _check(steps["tpbackend"], steps["no fusion"])
         samples: dict[str, list[float]] = {name: [] for name in steps}
         for _ in range(30):
             for name, step in steps.items():
                 dist.barrier()
                 start = time.perf_counter()
                 step()
+                dist.barrier()  # a step lasts until both ranks have finished it
                 samples[name].append((time.perf_counter() - start) * 1000)
-        ours, theirs = map(statistics.median, samples.values())
-        fused = _fused_calls(steps["tpbackend"])
-        rows[str(dtype)] = {"fused": fused, "tpbackend_ms": ours, "inductor_ms": theirs}
+        times = {name: statistics.median(each) for name, each in samples.items()}
+        rows.append({"model": model.name, "dtype": str(dtype), "fused": _fused_calls(steps["tpbackend"]), "ms": times})
         if dist.get_rank() == 0:
-            times = f"tpbackend {ours:.1f} ms, Inductor with gloo {theirs:.1f} ms: {theirs / ours:.2f} x the speed"
-            print(f"2 CPU ranks, {SMALL.name}, {tokens} tokens, {dtype}, {fused} fused: {times}")
-    return {"model": SMALL.name, "tokens": tokens, "hardware": f"CPU, torch {torch.__version__}", "rows": rows}
+            shown = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
+            speed = times["no fusion"] / times["tpbackend"]
+            print(f"{model.name}, {tokens} tokens, {dtype}, {rows[-1]['fused']} fused: {shown}; {speed:.2f} x")
+    return {"tokens": tokens, "hardware": f"2 CPU ranks, torch {torch.__version__}", "rows": rows}
 
 
 def main() -> None:

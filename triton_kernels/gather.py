@@ -1,5 +1,6 @@
 """The launcher of all-gather and matmul."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,7 +9,7 @@ from . import operands, tuning
 from .gather_kernels import gather_matmul, gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
-from .state import ARRIVED, Call
+from .state import ARRIVED, BLOCK_COUNTERS, Call
 from .steps import Branch, Copy, Step, Write, run
 from .tuning import Tile
 
@@ -18,8 +19,50 @@ _LEAST_BLOCK_ROWS = 32
 def requirements(shard: torch.Tensor, ranks: int) -> tuple[int, int]:
     """The slot's bytes and the flags that a call needs. They depend on no weight, so all ranks get the same."""
     outer, inner, k = shard.shape
-    rows = outer * inner
-    return rows * operands.row_vectors(k, shard.dtype) * 16, ceil_div(rows * ranks, _LEAST_BLOCK_ROWS)
+    blocks = ceil_div(outer * ranks * inner, _LEAST_BLOCK_ROWS)
+    return outer * inner * operands.row_vectors(k, shard.dtype) * 16, blocks * BLOCK_COUNTERS.value
+
+
+@functools.lru_cache(maxsize=4096)
+def _outline(
+    chip: Chip,
+    tile: Tile,
+    by_engine: bool,
+    rank: int,
+    shape: tuple[int, ...],
+    widths: tuple[int, ...],
+    dtype: torch.dtype,
+) -> tuple[Launch, Launch]:
+    """The two launches, with only their last arguments, which follow from the shapes."""
+    outer, ranks, inner, k = shape
+    m, vectors, steps = outer * ranks * inner, operands.row_vectors(k, dtype), ceil_div(k, tile.k)
+    second_from, third_from, columns = operands.block_ends(widths, tile.n)
+    piece_rows, words = tuning.piece(chip)
+    step_vectors = tile.k * dtype.itemsize // 16
+    part_shift = (max(words // 4 // step_vectors, ceil_div(steps, BLOCK_COUNTERS.value - 1)) - 1).bit_length()
+    parts = ceil_div(steps, 1 << part_shift)
+    wave_rows = ceil_div(chip.multiprocessors, columns) * tile.m
+    band = ceil_div(max(wave_rows - inner, min(inner, wave_rows)), piece_rows)
+    # The matmul takes about one round of pieces to start.
+    head_start = max(tuning.head_start(chip, tile, m, widths) // piece_rows * parts - chip.multiprocessors, 0)
+    pieces = outer * ranks * ceil_div(inner, piece_rows) * parts
+    rows = Launch(
+        gather_rows,
+        min(chip.multiprocessors * (2 if by_engine else 1), pieces),
+        (rank, ranks, outer, inner, vectors, step_vectors << part_shift, band, head_start),
+        (piece_rows, words, tile.m, by_engine, chip.hopper),
+        tuning.companion_build(chip, early=False),
+    )
+    # A group of rows waits for its last row, so it is no taller than one message, unless a wave needs more tiles.
+    group = max(min(inner, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, columns), 1)
+    matmul = Launch(
+        gather_matmul,
+        min(chip.multiprocessors, ceil_div(m, tile.m) * columns),
+        (m, rank * inner, second_from, third_from, columns, steps, part_shift, group),
+        (by_engine, chip.hopper),
+        tuning.matmul_build(chip, tile, dtype.itemsize, early=not by_engine),
+    )
+    return rows, matmul
 
 
 def _pulls(call: Call, outer: int, inner: int, gathered: torch.Tensor) -> Iterator[Step]:
@@ -47,38 +90,16 @@ def plan(
     gathered: torch.Tensor,
     products: Sequence[torch.Tensor],
 ) -> list[Step]:
-    m, k = gathered.shape
-    inner = shard.shape[0] // outer
-    vectors = operands.row_vectors(k, shard.dtype)
-    by_engine = tuning.uses_copy_engine(chip, call.fast_link, inner * vectors * 16)
-    piece_rows, words = (4, 2048) if vectors > 128 else (16, 256)
-    widths = tuple(weight.shape[1] for weight in weights)
-    early_rows = tuning.head_start(chip, tile, m, widths)
-    # The matmul takes about one round of pieces to start.
-    head_start = max(early_rows // piece_rows - chip.multiprocessors, 0) if early_rows > inner else 0
-    addresses = (call.state, shard.data_ptr(), gathered.data_ptr())
-    rows = Launch(
-        gather_rows,
-        min(chip.multiprocessors * (2 if by_engine else 1), ceil_div(m, piece_rows)),
-        (*addresses, call.rank, call.ranks, outer, inner, vectors, head_start, call.signature, call.timeout_ns),
-        (piece_rows, words, tile.m, by_engine, chip.hopper),
-        tuning.companion_build(chip, early=False),
-    )
-
+    inner, k, dtype = shard.shape[0] // outer, shard.shape[1], shard.dtype
+    by_engine = tuning.uses_copy_engine(chip, call.fast_link, inner * k * dtype.itemsize)
+    widths = tuple([weight.shape[1] for weight in weights])
+    rows, matmul = _outline(chip, tile, by_engine, call.rank, (outer, call.ranks, inner, k), widths, dtype)
+    rows = rows.after((call.state, shard.data_ptr(), gathered.data_ptr(), call.signature, call.timeout_ns))
     right, transposed = operands.describe_weights(weights, tile.k, tile.n)
-    outputs = [describe(product, tile.m, tile.n // 2) for product in products]
-    second_from, third_from, columns = operands.block_ends(widths, tile.n)
-    # A group of rows waits for its last row, so it is no taller than one message, unless a wave needs more tiles.
-    group = max(min(inner, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, columns), 1)
-    matmul = Launch(
-        gather_matmul,
-        min(chip.multiprocessors, ceil_div(m, tile.m) * columns),
-        (
-            *(call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *operands.three(outputs)),
-            *(m, call.rank * inner, second_from, third_from, columns, ceil_div(k, tile.k), group),
-        ),
-        (tile.m, tile.n, tile.k, transposed, operands.precision(shard.dtype), by_engine, chip.hopper),
-        tuning.matmul_build(chip, tile, shard.itemsize, early=not by_engine),
+    outputs = operands.three([describe(product, tile.m, tile.n // 2) for product in products])
+    matmul = matmul.after(
+        (call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *outputs),
+        (tile.m, tile.n, tile.k, transposed, operands.precision(dtype)),
     )
     if by_engine:
         return [rows, Branch.FORK, *_pulls(call, outer, inner, gathered), matmul, Branch.JOIN]

@@ -1,9 +1,10 @@
 """All-gather and matmul, as two kernels that share the SMs.
 
-`gather_rows` is small and goes first. `gather_matmul` starts beside it once all its programs run, and begins each tile
-as soon as that tile's rows have arrived. Row `(o * ranks + rank) * inner + i` of the gathered matrix is row
-`o * inner + i` of that rank's shard. Both kernels start at this rank's own rows and wrap around, so the ranks read
-from different peers at any moment.
+The gathered matrix is cut into `outer * ranks` segments of `inner` rows, and segment `s` comes from rank `s % ranks`.
+Both kernels start at this rank's first segment and wrap around, so the ranks read from different peers at any moment.
+
+`gather_rows` is small and goes first. It cuts rows into parts, and brings the first part of all the rows that a wave of
+tiles needs before the second. `gather_matmul` starts beside it once all its programs run, and follows it part by part.
 
 With `by_engine`, `gather_rows` only offers this rank's rows and meets the peers. The copy engine pulls theirs while the
 matmul runs, and one flag says how far it has got.
@@ -13,37 +14,46 @@ import triton
 import triton.language as tl
 
 from . import flags, ptx, tiles
-from .state import ARRIVED, MATMULS_DONE, READERS_DONE, STAGED
+from .state import ARRIVED, BLOCK_COUNTERS, MATMULS_DONE, READERS_DONE, STAGED
 
 
 @triton.jit
-def _row_pointers(address: tl.tensor, rows: tl.tensor, vectors: tl.tensor) -> tl.tensor:
-    pointers = (address + rows.to(tl.int64) * vectors * 16).to(tl.pointer_type(tl.int32))
-    return tl.multiple_of(pointers, 16)[:, None]
+def _pointer(address: tl.tensor, row: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+    return tl.multiple_of((address + row.to(tl.int64) * vectors * 16).to(tl.pointer_type(tl.int32)), 16)
 
 
 @triton.jit
-def _copy_rows(
+def _copy_piece(
     source: tl.tensor,
     target: tl.tensor,
     second_target: tl.tensor | None,
-    valid: tl.tensor,
+    rows: tl.tensor,
+    part: tl.tensor,
+    part_vectors: tl.tensor,
     vectors: tl.tensor,
+    piece_rows: tl.constexpr,
     words: tl.constexpr,
 ) -> None:
-    for start in range(0, vectors * 4, words):
-        columns = (start + tl.arange(0, words))[None, :]
-        mask = valid[:, None] & (columns < vectors * 4)
-        data = tl.load(source + columns, mask, cache_modifier=".cg")
-        tl.store(target + columns, data, mask)
+    """Copy one part of `piece_rows` rows, or of `rows` if they are fewer."""
+    down = tl.arange(0, piece_rows)[:, None]
+    for start in range(0, part_vectors * 4, words):
+        across = (part * part_vectors * 4 + start + tl.arange(0, words))[None, :]
+        offsets, mask = down * (vectors * 4) + across, (down < rows) & (across < vectors * 4)
+        data = tl.load(source + offsets, mask, cache_modifier=".cg")
+        tl.store(target + offsets, data, mask)
         if second_target is not None:
-            tl.store(second_target + columns, data, mask)
+            tl.store(second_target + offsets, data, mask)
 
 
 @triton.jit
-def _count_arrivals(state: tl.tensor, rows: tl.tensor, valid: tl.tensor, block_m: tl.constexpr) -> None:
+def _count_piece(
+    state: tl.tensor, row: tl.tensor, rows: tl.tensor, part: tl.tensor, piece_rows: tl.constexpr, block_m: tl.constexpr
+) -> None:
+    """Add each row to its block's total, and to its block's counter for this part."""
+    lanes = tl.arange(0, 2 * piece_rows)
+    counters = state + ARRIVED + (row + lanes // 2) // block_m * BLOCK_COUNTERS + lanes % 2 * (1 + part)
     tl.debug_barrier()
-    tl.atomic_add(state + ARRIVED + rows // block_m, 1, valid, sem="release", scope="gpu")
+    tl.atomic_add(counters, 1, lanes // 2 < rows, sem="release", scope="gpu")
 
 
 @triton.jit
@@ -51,14 +61,16 @@ def gather_rows(
     state: tl.tensor,
     shard: tl.int64,
     gathered: tl.int64,
+    signature: tl.int32,
+    timeout_ns: tl.int64,
     rank: tl.int32,
     ranks: tl.int32,
     outer: tl.int32,
     inner: tl.int32,
     vectors: tl.int32,
+    part_vectors: tl.int32,
+    band: tl.int32,
     head_start: tl.int32,
-    signature: tl.int32,
-    timeout_ns: tl.int64,
     piece_rows: tl.constexpr,
     words: tl.constexpr,
     block_m: tl.constexpr,
@@ -67,7 +79,8 @@ def gather_rows(
 ) -> None:
     """Offer this rank's rows, then pull the peers'. `shard` and `gathered` are addresses of rows of 16-byte vectors.
 
-    The matmul is held back until the first `head_start` pieces are under way.
+    A piece is one part of a strip of rows. The peers' strips are swept `band` at a time. The matmul is held back until
+    `head_start` pieces are under way.
     """
     if head_start == 0:
         ptx.start_next_kernel(hopper)
@@ -76,72 +89,41 @@ def gather_rows(
     piece = flags.claim(state)
     flags.await_free_slot(state, epoch, signature, timeout_ns)
 
-    pieces = tl.cdiv(outer * inner, piece_rows)
-    while piece < pieces:
-        local = piece * piece_rows + tl.arange(0, piece_rows)
-        valid = local < outer * inner
-        rows = (local // inner * ranks + rank) * inner + local % inner
-        _copy_rows(
-            _row_pointers(shard, local, vectors),
-            _row_pointers(own_slot, local, vectors),
-            _row_pointers(gathered, rows, vectors),
-            valid,
-            vectors,
-            words,
-        )
-        if flags.is_last(state + STAGED, pieces):
+    strips, parts = tl.cdiv(inner, piece_rows), tl.cdiv(vectors, part_vectors)
+    own = outer * strips * parts
+    while piece < own:
+        strip, part = piece // parts, piece % parts
+        o, first = strip // strips, strip % strips * piece_rows
+        local, row = o * inner + first, (o * ranks + rank) * inner + first
+        source, staged = _pointer(shard, local, vectors), _pointer(own_slot, local, vectors)
+        target = _pointer(gathered, row, vectors)
+        _copy_piece(source, staged, target, inner - first, part, part_vectors, vectors, piece_rows, words)
+        if flags.is_last(state + STAGED, own):
             flags.announce(state, epoch, signature)
-        if not by_engine:
-            _count_arrivals(state, rows, valid, block_m)
         piece = flags.claim(state)
+        if not by_engine:
+            _count_piece(state, row, inner - first, part, piece_rows, block_m)
 
     flags.await_announcements(state, epoch, signature, timeout_ns)
     if by_engine:
         tl.store(state + ARRIVED, inner.to(tl.int64))
     else:
         # Programs on SMs whose matmul is at work copy several times slower, so these pieces are claimed too.
-        run = (ranks - 1) * inner  # the peers' rows between two runs of this rank's
-        while (piece - pieces) * piece_rows < outer * run:
+        while piece < own * ranks:
             if piece >= head_start:
                 ptx.start_next_kernel(hopper)
-            remote = (piece - pieces) * piece_rows + tl.arange(0, piece_rows)
-            valid = remote < outer * run
-            rows = (remote + (remote // run + rank + 1) * inner) % (outer * ranks * inner)
-            segment = rows // inner
-            source_rows = segment // ranks * inner + rows % inner
-            _copy_rows(
-                _row_pointers(flags.slot_address(state, segment % ranks), source_rows, vectors),
-                _row_pointers(gathered, rows, vectors),
-                None,
-                valid,
-                vectors,
-                words,
-            )
+            strip, part = tiles.grouped(piece - own, outer * (ranks - 1) * strips, parts, band)
+            message, first = strip // strips, strip % strips * piece_rows
+            segment = (rank + 1 + message + message // (ranks - 1)) % (outer * ranks)
+            source = _pointer(flags.slot_address(state, segment % ranks), segment // ranks * inner + first, vectors)
+            row = segment * inner + first
+            target = _pointer(gathered, row, vectors)
+            _copy_piece(source, target, None, inner - first, part, part_vectors, vectors, piece_rows, words)
             piece = flags.claim(state)
-            _count_arrivals(state, rows, valid, block_m)
+            _count_piece(state, row, inner - first, part, piece_rows, block_m)
         ptx.start_next_kernel(hopper)
         if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
             flags.finish(state, epoch)
-
-
-@triton.jit
-def _await_rows(
-    state: tl.tensor,
-    block: tl.tensor,
-    m: tl.tensor,
-    own_row: tl.tensor,
-    block_m: tl.constexpr,
-    by_engine: tl.constexpr,
-    hopper: tl.constexpr,
-) -> tl.tensor:
-    """The first row of a block, once all its rows have arrived."""
-    row = block * block_m
-    end = tl.minimum(row + block_m, m)
-    if by_engine:
-        distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
-        return row + ptx.await_count(state + ARRIVED, distance, "sys", hopper)
-    else:
-        return row + ptx.await_count(state + ARRIVED + block, end - row, "gpu", hopper)
 
 
 @triton.jit
@@ -160,6 +142,7 @@ def gather_matmul(
     third_from: tl.int32,
     columns: tl.int32,
     steps: tl.int32,
+    part_shift: tl.int32,
     group: tl.int32,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
@@ -169,23 +152,40 @@ def gather_matmul(
     by_engine: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
-    """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end."""
-    blocks = tl.cdiv(m, block_m)
+    """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end.
+
+    A part of a row lasts `1 << part_shift` steps.
+    """
+    blocks, parts = tl.cdiv(m, block_m), tl.cdiv(steps, 1 << part_shift)
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
         block = (tl.cdiv(own_row, block_m) + position) % blocks
-        row = _await_rows(state, block, m, own_row, block_m, by_engine, hopper)
+        row = block * block_m
+        end = tl.minimum(row + block_m, m)
+        counters = state + ARRIVED + block * BLOCK_COUNTERS
+        if by_engine:
+            distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
+            seen = ptx.await_count(state + ARRIVED, distance, "sys", hopper)
+        else:
+            seen = ptx.await_count(counters, end - row, "gpu", hopper)
         b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
         total = tl.zeros((block_m, block_n), tl.float32)
         for k in range(steps):
-            total = tiles.step(total, a, b, row, b_column * block_n, k * block_k, transposed, precision)
+            latest = seen
+            if not by_engine:  # noqa: SIM102 - decided at compile time, unlike the test inside
+                # Warps may have seen different counts, which is harmless while no barrier is inside.
+                if (seen < (end - row) * parts) & (k >> part_shift << part_shift == k):
+                    latest = ptx.await_count(counters + 1 + (k >> part_shift), end - row, "gpu", hopper)
+            # No count is negative. Using one keeps the pipeliner from moving the loads above its wait.
+            arrived_row = row + tl.minimum(latest, 0)
+            total = tiles.step(total, a, b, arrived_row, b_column * block_n, k * block_k, transposed, precision)
         c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
-        tiles.store(c, block * block_m, c_column * block_n, total)
+        tiles.store(c, row, c_column * block_n, total)
 
     if flags.is_last(state + MATMULS_DONE, tl.num_programs(0)):
         # Whatever follows waits for this kernel alone, so this kernel must not end before the other.
         ptx.await_previous_kernel(hopper)
         tl.store(state + MATMULS_DONE, 0)
-        flags.clear_counters(state, blocks)
+        flags.clear_counters(state, 1 if by_engine else blocks * BLOCK_COUNTERS)
         if by_engine:  # some tile has waited for the last copy
             flags.finish(state, flags.current_epoch(state))

@@ -59,11 +59,12 @@ def count_tile(counter: tl.tensor) -> None:
     tl.atomic_add(counter, 1, sem="release", scope="sys")
 
 
-def await_count(counter: tl.tensor, count: tl.tensor, scope: str, hopper: bool) -> int:
+def await_count(counter: tl.tensor, count: tl.tensor, scope: str, hopper: bool) -> tl.tensor:
     # Kernels run one after the other here, so a count that is short now would hang a GPU.
     if int(tl.load(counter)) < int(count):
-        raise AssertionError(f"{int(tl.load(counter))} rows have arrived, not {int(count)}")
-    return 0
+        raise AssertionError(f"a counter stands at {int(tl.load(counter))}, not {int(count)}")
+    # The least that a GPU could see, so that the waits which follow from it are checked too.
+    return count
 
 
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: str) -> tl.tensor:

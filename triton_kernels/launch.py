@@ -56,6 +56,10 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...]  # the kernel's last parameters
     build: Build
 
+    def after(self, arguments: tuple[Any, ...], constants: tuple[Any, ...] = ()) -> "Launch":
+        """The same launch, with these arguments and constants before its own."""
+        return Launch(self.kernel, self.programs, arguments + self.arguments, constants + self.constants, self.build)
+
     def compile(self, capability: int) -> CompiledKernel:
         """Build the kernel, which needs no GPU. Sizes are never specialised, so new ones compile nothing."""
         signature, constants, attributes = {}, {}, {}

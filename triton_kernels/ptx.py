@@ -109,10 +109,9 @@ def count_tile(counter: tl.tensor) -> None:
 
 @triton.jit
 def await_count(counter: tl.tensor, count: tl.tensor, scope: tl.constexpr, hopper: tl.constexpr) -> tl.tensor:
-    """Wait for a counter that a running kernel or the copy engine of this device raises, and return zero.
+    """Wait for a counter that a running kernel or the copy engine of this device raises, and return what it shows.
 
-    Adding the result to a tile's coordinates keeps the pipeliner from moving the tile's loads above the wait. No
-    deadline is needed: copies wait for no peer, and the other kernel has one, whose trap ends this kernel too.
+    No deadline is needed: copies wait for no peer, and the other kernel has one, whose trap ends this kernel too.
     """
     # The data was written by ordinary stores and is read by TMA, which is another proxy.
     fence: tl.constexpr = "fence.proxy.async.global;" if hopper else ""
@@ -129,7 +128,7 @@ def await_count(counter: tl.tensor, count: tl.tensor, scope: tl.constexpr, hoppe
         nanosleep.u32 50;
         bra SPIN;
         DONE:
-        mov.b32 $0, 0;
+        cvt.u32.u64 $0, seen;
         """
         + fence
         + "}",

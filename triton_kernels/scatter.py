@@ -14,6 +14,8 @@ from .steps import Await, Branch, Copy, Multiply, Step, run
 from .tuning import Tile
 
 _COUNTERS = 32  # the most groups of tiles in a push
+_SLOT_BYTES = 64 << 20
+_LEAST_COLUMNS = 2048  # each slice reads the left operands again
 
 
 class Problem(NamedTuple):
@@ -38,11 +40,19 @@ class Problem(NamedTuple):
     def vectors(self) -> int:
         return operands.row_vectors(self.n, self.dtype)
 
+    def slices(self) -> list["Problem"]:
+        """A workspace stays allocated all through a step, so a large product goes through it some columns at a time."""
+        count = max(min(ceil_div(self.m * self.vectors * 16, _SLOT_BYTES), self.n // _LEAST_COLUMNS), 1)
+        if count == 1:
+            return [self]
+        width = ceil_div(self.n, count * 256) * 256
+        return [self._replace(n=min(width, self.n - start)) for start in range(0, self.n, width)]
+
     def tile(self, chip: Chip) -> Tile:
         return tuning.choose_tile(chip, self.dtype.itemsize, self.m, (self.n,))
 
     def requirements(self, tile: Tile) -> tuple[int, int]:
-        """The slot's bytes and the flags that a call needs."""
+        """The slot's bytes and the flags that a call needs, if this is its first slice."""
         return self.m * self.vectors * 16, ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
 
 
@@ -71,7 +81,7 @@ def _matmul(
 
 def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, out: torch.Tensor) -> list[Step]:
     outer, ranks, inner, n, dtype, average = problem
-    partial = call.slot.view(dtype).as_strided((problem.m, n), (out.stride(0), 1))
+    partial = call.slot.view(dtype).as_strided((problem.m, n), (problem.vectors * 16 // dtype.itemsize, 1))
     own_group = ceil_div(2048 // tile.m, ranks)  # blocks of each rank's rows in one sweep over the columns
     order = (0, min(outer * ranks, ceil_div(problem.m, tile.m)), own_group * ranks)
     span = inner // tile.m if inner % tile.m == 0 else ceil_div(inner - 1, tile.m) + 1
@@ -82,7 +92,17 @@ def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms
         # One program fits beside each of the matmul's. The others start as it ends, and share what is left.
         min(3 * chip.multiprocessors, ceil_div(inner, piece_rows) * outer * columns),
         (
-            *(call.state, out, call.rank, outer, inner, problem.vectors, span, columns),
+            *(
+                call.state,
+                out,
+                call.rank,
+                outer,
+                inner,
+                problem.vectors,
+                out.stride(0) * dtype.itemsize // 16,
+                span,
+                columns,
+            ),
             *(own_group, ranks if average else 1, call.signature, call.timeout_ns),
         ),
         (ranks, piece_rows, tile.m, tile.n, chip.hopper),
@@ -157,6 +177,17 @@ def plan_push(
     return [*_push_tiles(chip, tile, call, problem, terms, partial), Branch.JOIN, total]
 
 
+def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, out: torch.Tensor) -> None:
+    if not tuning.uses_copy_engine(chip, call.fast_link, problem.inner * problem.vectors * 16):
+        run(plan_pull(chip, tile, call, problem, terms, out), out.device, problem.dtype, call.stream)
+        return
+    partial = operands.empty_matrix(problem.m, problem.n, out)
+    packed = out if out.stride(0) == partial.stride(0) else operands.empty_matrix(out.shape[0], problem.n, out)
+    run(plan_push(chip, tile, call, problem, terms, partial, packed), out.device, problem.dtype, call.stream)
+    if packed is not out:
+        out.copy_(packed)
+
+
 def matmul_reduce_scatter(call: Call, tile: Tile, problem: Problem, terms: Terms) -> torch.Tensor:
     """This rank's rows of `sum(a @ b)` over the terms and the ranks. Nothing may be empty."""
     if len(terms) > MAX_OPERANDS:
@@ -165,9 +196,11 @@ def matmul_reduce_scatter(call: Call, tile: Tile, problem: Problem, terms: Terms
     like = terms[0][0]
     chip = chip_of(like.device)
     out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like)
-    if tuning.uses_copy_engine(chip, call.fast_link, problem.inner * problem.vectors * 16):
-        steps = plan_push(chip, tile, call, problem, terms, operands.empty_matrix(problem.m, problem.n, like), out)
-    else:
-        steps = plan_pull(chip, tile, call, problem, terms, out)
-    run(steps, like.device, like.dtype, call.stream)
+    if len(slices := problem.slices()) == 1:
+        _reduce(chip, tile, call, problem, terms, out)
+        return out.contiguous()
+    widths = [part.n for part in slices]
+    inputs, weights = [a for a, _ in terms], zip(*(b.split(widths, 1) for _, b in terms), strict=True)
+    for part, columns, sliced in zip(slices, out.split(widths, 1), weights, strict=True):
+        _reduce(chip, tile, call, part, list(zip(inputs, sliced, strict=True)), columns)
     return out.contiguous()

@@ -109,6 +109,7 @@ def sum_pulled(
     outer: tl.int32,
     inner: tl.int32,
     vectors: tl.int32,
+    out_vectors: tl.int32,
     span: tl.int32,
     columns: tl.int32,
     group: tl.int32,
@@ -123,7 +124,8 @@ def sum_pulled(
 ) -> None:
     """Sum this rank's rows over all slots, in fp32 and in rank order. A segment touches at most `span` blocks."""
     dtype: tl.constexpr = out.dtype.element_ty
-    pitch = vectors * (128 // dtype.primitive_bitwidth)
+    lanes: tl.constexpr = 128 // dtype.primitive_bitwidth
+    pitch = vectors * lanes
     slices: tl.constexpr = block_m // piece_rows
     epoch = flags.current_epoch(state)
     tile_flags = flags.inboxes(state) + TILES
@@ -145,7 +147,8 @@ def sum_pulled(
             total = tl.zeros((piece_rows, block_n), tl.float32)
             for peer in tl.static_range(ranks):
                 total += tl.load(_slot(state, peer, dtype) + offsets, mask, cache_modifier=".cg").to(tl.float32)
-            tl.store(out + (o * inner - start).to(tl.int64) * pitch + offsets, _reduced(total, divisor, dtype), mask)
+            targets = out + (o * inner + rows - start).to(tl.int64) * (out_vectors * lanes) + across
+            tl.store(targets, _reduced(total, divisor, dtype), mask)
         piece = flags.claim(state)
 
     if flags.is_last(state + READERS_DONE, tl.num_programs(0)):

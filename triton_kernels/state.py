@@ -25,6 +25,7 @@ STAGED = tl.constexpr(48)  # pieces of the shard that are in the slot
 READERS_DONE = tl.constexpr(64)  # programs that have finished reading slots
 MATMULS_DONE = tl.constexpr(80)  # programs of a gather's matmul that have finished
 ARRIVED = tl.constexpr(96)  # from here on: counters of the rows that have arrived, or the tiles that may leave
+BLOCK_COUNTERS = tl.constexpr(16)  # for each block of a gather's rows: a total, then one for each part of a row
 
 # A mailbox.
 READY = tl.constexpr(0)  # the sender's current call: its epoch, then SIGNATURE_BITS of signature

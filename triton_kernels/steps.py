@@ -55,7 +55,8 @@ _side_stream = functools.cache(driver.SideStream)
 
 
 def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> CompiledKernel:
-    key = (launch.kernel.fn, launch.constants, launch.build, *map(type, launch.arguments), device, dtype)
+    # Operands that may be absent are among the first arguments.
+    key = (launch.kernel.fn, launch.constants, launch.build, *map(type, launch.arguments[:8]), device, dtype)
     if (kernel := _loaded.get(key)) is None:
         kernel = launch.compile(chip_of(device).capability)
         kernel[1, 1, 1]  # loads the module
@@ -70,7 +71,10 @@ def _run_on_gpu(steps: Sequence[Step], device: torch.device, dtype: torch.dtype,
     side = _side_stream(device)
     for step in steps:
         if isinstance(step, Launch):
-            next(kernels)[step.programs, 1, 1](*step.arguments, *step.constants, stream=stream)
+            # As `kernel[grid](...)`, without the profiler hooks, which cost more than the launch.
+            kernel = next(kernels)
+            header = (step.programs, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None)
+            kernel.run(*header, *step.arguments, *step.constants)
         elif isinstance(step, Copy):
             driver.call("cuMemcpyAsync", *step, side.handle)
         elif isinstance(step, Write):

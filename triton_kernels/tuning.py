@@ -58,16 +58,18 @@ def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...]) -
     return min(candidates(chip, itemsize), key=cost)
 
 
-@functools.lru_cache(maxsize=4096)
+def piece(chip: Chip) -> tuple[int, int]:
+    """The rows and 32-bit words that a gather's program copies at once: what half its registers hold."""
+    return (16, 512) if chip.capability else (8, 64)
+
+
 def head_start(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
     """How many rows to gather before the matmul starts.
 
-    A copy runs at under half its speed beside a matmul. So it goes alone for the rows of the first wave, and for those
-    that it could not bring in time for the last.
+    A copy runs at under half its speed beside a matmul, so it goes alone for what it could not bring in time.
     """
-    later_waves = ceil_div(_count(tile, rows, widths), chip.multiprocessors) - 1
-    first_wave = ceil_div(chip.multiprocessors, tile.columns(widths)) * tile.m
-    return min(max(first_wave, rows - later_waves * tile.m * tile.n // _ELEMENTS_PER_ROW), rows)
+    waves = ceil_div(_count(tile, rows, widths), chip.multiprocessors)
+    return max(rows - waves * tile.m * tile.n // _ELEMENTS_PER_ROW, 0)
 
 
 def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depths: tuple[int, ...]) -> bool:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tests.support.programs import assert_equal, calls_of, world
 from tests.support.ranks import device
 from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
-from tpbackend.triton_kernels import launch, tuning
+from tpbackend.triton_kernels import gather, launch, scatter, steps, tuning
 
 # What one rounding of a product, and one more of the sum over ranks, explain.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -17,7 +17,7 @@ TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 # outer, inner, the width that all matmuls share, and their other widths
 TIDY = (1, 32, 64, (64, 128))
 RAGGED = (2, 13, 37, (5, 70, 9))
-SHAPES = [TIDY, RAGGED, (5, 1, 130, (1,)), (1, 1, 1, (3,)), (1, 35, 8, (8, 16, 3, 8, 2))]
+SHAPES = [TIDY, RAGGED, (5, 1, 130, (1,)), (1, 1, 1, (3,)), (1, 35, 8, (8, 16, 3, 8, 2)), (1, 3, 2100, (8,))]
 LARGE = [(1, 512, 1024, (1536, 256, 256)), (2, 333, 1099, (2100, 131)), (3, 128, 4104, (72,))]
 
 
@@ -77,14 +77,20 @@ def _run_all(shapes, dtype, kernels, layouts=("plain",)):
                 run_gather(shape, dtype, kernels, layout, seed)
                 run_scatter(shape, dtype, kernels, layout, seed, reduction="avg" if seed % 2 else "sum")
 
+    def counted(planned, *arguments):
+        launches.extend(step for step in planned if isinstance(step, launch.Launch))
+        steps.run(planned, *arguments)
+
+    launches = []
     rule = (lambda *_: True) if kernels == "engine" else tuning.uses_copy_engine
     kernels = "triton" if kernels == "engine" else kernels
     with (
-        mock.patch.object(launch.Launch, "__new__", side_effect=launch.Launch.__new__) as launches,
+        mock.patch.object(gather, "run", side_effect=counted),
+        mock.patch.object(scatter, "run", side_effect=counted),
         mock.patch.object(tuning, "uses_copy_engine", rule),
     ):
         assert not [name for name in calls_of(run) if "c10d" in name]
-    return launches.call_count
+    return len(launches)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "triton", "engine"])
@@ -173,6 +179,17 @@ def _push_in_chunks():
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_scatter_that_multiplies_one_message_at_a_time(ranks, where):
     assert ranks(3, where).run(_push_in_chunks) == [(8, 2)] * 3
+
+
+def _run_in_slices(kernels):
+    with mock.patch.multiple(scatter, _SLOT_BYTES=1, _LEAST_COLUMNS=256):
+        return _run_all([(2, 5, 777, (16, 8))], torch.bfloat16, kernels, ("plain", "transposed"))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernels", ["triton", "engine"])
+def test_wide_scatter_goes_through_the_workspace_in_slices(ranks, where, kernels):
+    assert ranks(2, where).run(_run_in_slices, kernels) == [2 * (2 + 2 * 2)] * 2
 
 
 def _run_each_tile():

@@ -51,10 +51,11 @@ def _on_host(terms: Terms, problem: Problem, group: str, call: str, timeout_s: f
 def _in_triton(terms: Terms, problem: Problem, group: str, call: str, timeout_s: float) -> torch.Tensor | None:
     like = terms[0][0]
     chip = chip_of(like.device)
-    tile = problem.tile(chip)
+    widest = problem.slices()[0]
+    tile = widest.tile(chip)
     # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
     call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
-    workspace = workspace_for(KernelWorkspace, group, like.device, *problem.requirements(tile), call, timeout_s)
+    workspace = workspace_for(KernelWorkspace, group, like.device, *widest.requirements(tile), call, timeout_s)
     if workspace is None:
         return None
     # An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles.
