@@ -90,9 +90,6 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
     model, ranks, tokens = MODELS[arguments.model], 8, arguments.tokens or 8192
     size = tokens * model.hidden * DTYPE.itemsize
     rig = Loopback(ranks, 2 * size, link=arguments.rig == "link")
-    for memory in rig.memory:  # every message of a peer is the same, so all contenders compute the same numbers
-        messages = memory.view(-1, size // ranks // arguments.batch)
-        messages[1:] = messages[0]
     rig.join(group := new_copying_group(rig))
     copying, free = _mesh(group, "cuda", "copying"), _mesh(dist.group.WORLD, "cuda", "free")
     contenders = {
@@ -112,7 +109,12 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
         workspace = {"tpbackend": len(rig.workspace), "async-TP": rig.async_tp_bytes}.get(name, 0)
         rows[name] = {"fused": fused, "moved_bytes": moved, "peak_bytes": _peak_bytes(steps[name]) + workspace}
     if arguments.rig == "solo":  # on the link, scatters push, and nobody pushes back
+        peers = [memory.view(DTYPE).view(-1, 1024) for memory in rig.memory]
+        for memory in peers:  # contenders read peers in different orders, which a repeating pattern hides
+            memory[1:] = memory[0]
         _check(steps["tpbackend"], steps["no fusion"])
+        for memory in peers:
+            memory.normal_()
     replayed, launched = timing.device_microseconds(steps), timing.in_turn(steps)
 
     print(f"\n{arguments.rig} rig, {model.name} block, {tokens} tokens, batch {arguments.batch}: {results.hardware()}")

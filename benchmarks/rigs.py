@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tpbackend.runtime import loopback
 from tpbackend.runtime.memory import Memory
+from tpbackend.triton_kernels.scatter import Problem
 
 DTYPE = torch.bfloat16
 
@@ -71,10 +72,14 @@ class Loopback:
 
     def exact_sum(self, partial: torch.Tensor) -> torch.Tensor:
         """The scatter's result. It also does the peers' part of a push, by putting their rows in this rank's slot."""
-        own = partial[: len(partial) // self.ranks]
-        parts = self.workspace.view(DTYPE)[: partial.numel()].view(self.ranks, *own.shape)
-        self.all_gather(parts, own.to(DTYPE))
-        return own + parts[1:].float().sum(0)
+        rows, n = len(partial) // self.ranks, partial.shape[1]
+        widths = [part.n for part in Problem(1, self.ranks, rows, n, DTYPE, average=False).slices()]
+        sums = []
+        for own in partial[:rows].split(widths, 1):  # a peer's slot holds one slice of columns at a time
+            parts = self.workspace.view(DTYPE)[: self.ranks * own.numel()].view(self.ranks, *own.shape)
+            self.all_gather(parts, own.to(DTYPE))
+            sums.append(own + parts[1:].float().sum(0))
+        return torch.cat(sums, 1)
 
 
 class Real:

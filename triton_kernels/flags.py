@@ -1,5 +1,7 @@
 """The steps of the protocol, as device functions. `docs/architecture.md` gives their order."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -24,73 +26,80 @@ from .state import (
 )
 
 
-@triton.jit
-def current_epoch(state: tl.tensor) -> tl.tensor:
-    return tl.load(state + EPOCH) + 1
+class Turn(NamedTuple):
+    """What a program needs for the protocol. It is read once, since every acquire empties the L1 cache."""
+
+    state: tl.tensor
+    epoch: tl.tensor
+    signature: tl.tensor
+    timeout_ns: tl.tensor
+    slots: tl.tensor  # this and the next two have a lane for each rank
+    inboxes: tl.tensor
+    outboxes: tl.tensor
 
 
 @triton.jit
-def _mailboxes(state: tl.tensor, table: tl.constexpr) -> tl.tensor:
-    return tl.load(state + table + tl.arange(0, MAX_RANKS)).to(tl.pointer_type(tl.int64))
+def begin(state: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor) -> Turn:
+    lanes = state + tl.arange(0, MAX_RANKS)
+    inboxes = tl.load(lanes + INBOXES).to(tl.pointer_type(tl.int64))
+    outboxes = tl.load(lanes + OUTBOXES).to(tl.pointer_type(tl.int64))
+    return Turn(state, tl.load(state + EPOCH) + 1, signature, timeout_ns, tl.load(lanes + SLOTS), inboxes, outboxes)
 
 
 @triton.jit
-def inboxes(state: tl.tensor) -> tl.tensor:
-    return _mailboxes(state, INBOXES)
+def slot_address(turn: Turn, rank: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, MAX_RANKS) == rank, turn.slots, 0))
 
 
 @triton.jit
-def outboxes(state: tl.tensor) -> tl.tensor:
-    return _mailboxes(state, OUTBOXES)
+def _fail_where(failed: tl.tensor, turn: Turn, fault: tl.constexpr) -> None:
+    ptx.trap_where(failed, turn.state + RECORD, tl.arange(0, MAX_RANKS), turn.signature * 256 + fault)
 
 
 @triton.jit
-def slot_address(state: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    return tl.load(state + SLOTS + rank)
-
-
-@triton.jit
-def _fail_where(failed: tl.tensor, state: tl.tensor, signature: tl.tensor, fault: tl.constexpr) -> None:
-    record = tl.load(state + RECORD).to(tl.pointer_type(tl.int64)) + tl.arange(0, MAX_RANKS)
-    ptx.trap_where(failed, record, signature * 256 + fault)
-
-
-@triton.jit
-def await_all(
-    flags: tl.tensor, epoch: tl.tensor, state: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor
-) -> None:
-    """Wait until every rank's flag shows `epoch`."""
-    _fail_where(ptx.spin_until(flags, epoch, timeout_ns) < epoch, state, signature, STALLED)
+def await_all(turn: Turn, flag: tl.tensor, epoch: tl.tensor) -> None:
+    """Wait until this flag of every rank shows `epoch`."""
+    _fail_where(ptx.spin_until(turn.inboxes + flag, epoch, turn.timeout_ns) < epoch, turn, STALLED)
     # Each thread acquired one flag. The barrier orders every thread's later accesses after all of them.
     tl.debug_barrier()
 
 
 @triton.jit
-def await_free_slot(state: tl.tensor, epoch: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor) -> None:
+def await_free_slot(turn: Turn) -> None:
     """Wait until no rank still reads what the previous call left in any slot."""
-    await_all(inboxes(state) + DONE, epoch - 1, state, signature, timeout_ns)
+    await_all(turn, DONE, turn.epoch - 1)
 
 
 @triton.jit
-def announce(state: tl.tensor, epoch: tl.tensor, signature: tl.tensor) -> None:
-    """Tell every rank which call this one is in, and release what it has written to its slot so far."""
-    ptx.release(outboxes(state) + READY, (epoch << SIGNATURE_BITS) + signature)
+def announce(turn: Turn) -> None:
+    """Tell every rank which call this one is in, and release what it has written to slots so far."""
+    ptx.release(turn.outboxes + READY, (turn.epoch << SIGNATURE_BITS) + turn.signature)
 
 
 @triton.jit
-def await_announcements(state: tl.tensor, epoch: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor) -> None:
+def await_announcements(turn: Turn) -> None:
     """Wait until every rank is in this call, and check that they mean the same by it."""
-    least = epoch << SIGNATURE_BITS
-    seen = ptx.spin_until(inboxes(state) + READY, least, timeout_ns)
-    _fail_where(seen < least, state, signature, ABSENT)
-    _fail_where((seen >= least) & (seen != least + signature), state, signature, DIFFERENT_CALL)
+    least = turn.epoch << SIGNATURE_BITS
+    seen = ptx.spin_until(turn.inboxes + READY, least, turn.timeout_ns)
+    _fail_where(seen < least, turn, ABSENT)
+    _fail_where((seen >= least) & (seen != least + turn.signature), turn, DIFFERENT_CALL)
     tl.debug_barrier()
 
 
 @triton.jit
 def claim(state: tl.tensor) -> tl.tensor:
-    """The next piece of work. Only running programs claim, so no piece waits for a program to be scheduled."""
-    return tl.atomic_add(state + CLAIMED, 1, sem="relaxed").to(tl.int32)
+    """Ask for the next piece of work. Only running programs claim, so no piece waits for one to be scheduled.
+
+    The answer reaches one thread, and `claimed` shares it. Until then the program goes on without waiting.
+    """
+    lanes = tl.arange(0, 128)
+    # Given one address for all lanes, ptxas would share the answer within the warp at once, and so wait for it.
+    return tl.atomic_add(state + CLAIMED + lanes, 1, lanes == 0, sem="relaxed")
+
+
+@triton.jit
+def claimed(ticket: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, 128) == 0, ticket.to(tl.int32), 0))
 
 
 @triton.jit
@@ -108,10 +117,10 @@ def clear_counters(state: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def finish(state: tl.tensor, epoch: tl.tensor) -> None:
+def finish(turn: Turn) -> None:
     """End the call, in the last program that read a slot: free the peers' slots and ready the state for the next."""
-    ptx.release(outboxes(state) + DONE, epoch)
-    tl.store(state + CLAIMED, 0)
-    tl.store(state + STAGED, 0)
-    tl.store(state + READERS_DONE, 0)
-    tl.store(state + EPOCH, epoch)
+    ptx.release(turn.outboxes + DONE, turn.epoch)
+    tl.store(turn.state + CLAIMED, 0)
+    tl.store(turn.state + STAGED, 0)
+    tl.store(turn.state + READERS_DONE, 0)
+    tl.store(turn.state + EPOCH, turn.epoch)

@@ -84,10 +84,10 @@ def gather_rows(
     """
     if head_start == 0:
         ptx.start_next_kernel(hopper)
-    own_slot = flags.slot_address(state, rank)
-    epoch = flags.current_epoch(state)
-    piece = flags.claim(state)
-    flags.await_free_slot(state, epoch, signature, timeout_ns)
+    turn = flags.begin(state, signature, timeout_ns)
+    ticket = flags.claim(state)
+    flags.await_free_slot(turn)
+    piece = flags.claimed(ticket)
 
     strips, parts = tl.cdiv(inner, piece_rows), tl.cdiv(vectors, part_vectors)
     own = outer * strips * parts
@@ -95,16 +95,17 @@ def gather_rows(
         strip, part = piece // parts, piece % parts
         o, first = strip // strips, strip % strips * piece_rows
         local, row = o * inner + first, (o * ranks + rank) * inner + first
-        source, staged = _pointer(shard, local, vectors), _pointer(own_slot, local, vectors)
+        source, staged = _pointer(shard, local, vectors), _pointer(flags.slot_address(turn, rank), local, vectors)
         target = _pointer(gathered, row, vectors)
+        ticket = flags.claim(state)
         _copy_piece(source, staged, target, inner - first, part, part_vectors, vectors, piece_rows, words)
+        piece = flags.claimed(ticket)
         if flags.is_last(state + STAGED, own):
-            flags.announce(state, epoch, signature)
-        piece = flags.claim(state)
+            flags.announce(turn)
         if not by_engine:
             _count_piece(state, row, inner - first, part, piece_rows, block_m)
 
-    flags.await_announcements(state, epoch, signature, timeout_ns)
+    flags.await_announcements(turn)
     if by_engine:
         tl.store(state + ARRIVED, inner.to(tl.int64))
     else:
@@ -115,15 +116,16 @@ def gather_rows(
             strip, part = tiles.grouped(piece - own, outer * (ranks - 1) * strips, parts, band)
             message, first = strip // strips, strip % strips * piece_rows
             segment = (rank + 1 + message + message // (ranks - 1)) % (outer * ranks)
-            source = _pointer(flags.slot_address(state, segment % ranks), segment // ranks * inner + first, vectors)
+            source = _pointer(flags.slot_address(turn, segment % ranks), segment // ranks * inner + first, vectors)
             row = segment * inner + first
             target = _pointer(gathered, row, vectors)
+            ticket = flags.claim(state)
             _copy_piece(source, target, None, inner - first, part, part_vectors, vectors, piece_rows, words)
-            piece = flags.claim(state)
+            piece = flags.claimed(ticket)
             _count_piece(state, row, inner - first, part, piece_rows, block_m)
         ptx.start_next_kernel(hopper)
         if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
-            flags.finish(state, epoch)
+            flags.finish(turn)
 
 
 @triton.jit
@@ -188,4 +190,4 @@ def gather_matmul(
         tl.store(state + MATMULS_DONE, 0)
         flags.clear_counters(state, 1 if by_engine else blocks * BLOCK_COUNTERS)
         if by_engine:  # some tile has waited for the last copy
-            flags.finish(state, flags.current_epoch(state))
+            flags.finish(flags.begin(state, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)))

@@ -44,9 +44,9 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.
     return seen
 
 
-def trap_where(failed: tl.tensor, record: tl.tensor, code: tl.tensor) -> None:
-    for address in _values(record)[_values(failed)]:
-        ctypes.c_int64.from_address(int(address)).value = int(code)
+def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.tensor) -> None:
+    for index in _values(lane)[_values(failed)]:
+        ctypes.c_int64.from_address(int(tl.load(record)) + 8 * int(index)).value = int(code)
     if _values(failed).any():
         raise TrapError
 

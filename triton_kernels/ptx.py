@@ -41,23 +41,26 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.
 
 
 @triton.jit
-def trap_where(failed: tl.tensor, record: tl.tensor, code: tl.tensor) -> None:
-    """Leave `code` where the host can read it and kill the context, so that no result can be read."""
+def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.tensor) -> None:
+    """Leave `code` in the host's words, whose address is at `record`, and kill the context: no result can be read."""
     # The pause lets the lanes of other missing ranks, whose deadline is the same, write their codes too.
     tl.inline_asm_elementwise(
         """{
         .reg .pred p;
+        .reg .b64 word;
         mov.b32 $0, 0;
         setp.eq.b32 p, $1, 0;
         @p bra FINE;
-        st.relaxed.sys.global.b64 [$2], $3;
+        ld.global.b64 word, [$2];
+        mad.wide.s32 word, $3, 8, word;
+        st.relaxed.sys.global.b64 [word], $4;
         fence.acq_rel.sys;
         nanosleep.u32 1000000;
         trap;
         FINE:
         }""",
-        "=&r,r,l,l,~{memory}",
-        [failed.to(tl.int32), record, code.to(tl.int64)],
+        "=&r,r,l,r,l,~{memory}",
+        [failed.to(tl.int32), record, lane, code.to(tl.int64)],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

@@ -54,9 +54,8 @@ def scatter_matmul(
 ) -> None:
     """`partial = sum(a_i @ b_i)` in one accumulator, for up to three terms whose steps are counted end to end."""
     ptx.start_next_kernel(hopper)
-    epoch = flags.current_epoch(state)
-    tile_flags = flags.outboxes(state) + TILES
-    flags.await_free_slot(state, epoch, signature, timeout_ns)
+    turn = flags.begin(state, signature, timeout_ns)
+    flags.await_free_slot(turn)
 
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
@@ -71,27 +70,27 @@ def scatter_matmul(
         if push:
             ptx.count_tile(state + ARRIVED + position // group)
         else:
-            ptx.release(tile_flags + block * columns + column, epoch)
+            ptx.release(turn.outboxes + TILES + block * columns + column, turn.epoch)
 
 
 @triton.jit
 def await_slots(state: tl.tensor, signature: tl.int32, timeout_ns: tl.int64) -> None:
     """The matmul's first step alone, for when cuBLAS does the rest."""
-    flags.await_free_slot(state, flags.current_epoch(state), signature, timeout_ns)
+    flags.await_free_slot(flags.begin(state, signature, timeout_ns))
 
 
 @triton.jit
-def _meet(state: tl.tensor, epoch: tl.tensor, signature: tl.tensor, timeout_ns: tl.tensor) -> None:
+def _meet(turn: flags.Turn) -> None:
     if tl.program_id(0) == 0:
         # A peer that is still in the previous call must not see this one's announcement.
-        flags.await_free_slot(state, epoch, signature, timeout_ns)
-        flags.announce(state, epoch, signature)
-    flags.await_announcements(state, epoch, signature, timeout_ns)
+        flags.await_free_slot(turn)
+        flags.announce(turn)
+    flags.await_announcements(turn)
 
 
 @triton.jit
-def _slot(state: tl.tensor, rank: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(flags.slot_address(state, rank).to(tl.pointer_type(dtype)), 16)
+def _slot(turn: flags.Turn, rank: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(flags.slot_address(turn, rank).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
@@ -127,10 +126,13 @@ def sum_pulled(
     lanes: tl.constexpr = 128 // dtype.primitive_bitwidth
     pitch = vectors * lanes
     slices: tl.constexpr = block_m // piece_rows
-    epoch = flags.current_epoch(state)
-    tile_flags = flags.inboxes(state) + TILES
-    piece = flags.claim(state)
-    _meet(state, epoch, signature, timeout_ns)
+    turn = flags.begin(state, signature, timeout_ns)
+    slots = ()
+    for rank_of_slot in tl.static_range(ranks):
+        slots += (_slot(turn, rank_of_slot, dtype),)
+    ticket = flags.claim(state)
+    _meet(turn)
+    piece = flags.claimed(ticket)
 
     while piece < outer * span * columns * slices:
         position, column = tiles.grouped(piece // slices, outer * span, columns, group)
@@ -138,23 +140,26 @@ def sum_pulled(
         start = (o * ranks + rank) * inner
         block = start // block_m + position // outer
         first = block * block_m + piece % slices * piece_rows
-        if (first < start + inner) & (first + piece_rows > start):
-            flags.await_all(tile_flags + block * columns + column, epoch, state, signature, timeout_ns)
+        if (first >= start + inner) | (first + piece_rows <= start):
+            ticket = flags.claim(state)
+        else:
+            flags.await_all(turn, TILES + block * columns + column, turn.epoch)
+            ticket = flags.claim(state)
             rows = (first + tl.arange(0, piece_rows))[:, None]
             across = (column * block_n + tl.arange(0, block_n))[None, :]
             mask = (rows >= start) & (rows < start + inner) & (across < pitch)
             offsets = rows.to(tl.int64) * pitch + across
             total = tl.zeros((piece_rows, block_n), tl.float32)
             for peer in tl.static_range(ranks):
-                total += tl.load(_slot(state, peer, dtype) + offsets, mask, cache_modifier=".cg").to(tl.float32)
+                total += tl.load(slots[peer] + offsets, mask, cache_modifier=".cg").to(tl.float32)
             targets = out + (o * inner + rows - start).to(tl.int64) * (out_vectors * lanes) + across
             tl.store(targets, _reduced(total, divisor, dtype), mask)
-        piece = flags.claim(state)
+        piece = flags.claimed(ticket)
 
     if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
         # The matmul may still be computing other ranks' rows, with the epoch that `finish` is about to advance.
         ptx.await_previous_kernel(hopper)
-        flags.finish(state, epoch)
+        flags.finish(turn)
 
 
 @triton.jit
@@ -178,9 +183,9 @@ def sum_pushed(
     dtype: tl.constexpr = out.dtype.element_ty
     lanes: tl.constexpr = 128 // dtype.primitive_bitwidth
     size: tl.constexpr = 256 * lanes
-    epoch = flags.current_epoch(state)
-    slot = _slot(state, rank, dtype)
-    _meet(state, epoch, signature, timeout_ns)
+    turn = flags.begin(state, signature, timeout_ns)
+    slot = _slot(turn, rank, dtype)
+    _meet(turn)
 
     segment = segment_vectors * lanes
     pieces = tl.cdiv(segment_vectors, 256).to(tl.int32)
@@ -197,4 +202,4 @@ def sum_pushed(
 
     if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
         flags.clear_counters(state, counters)
-        flags.finish(state, epoch)
+        flags.finish(turn)

@@ -60,7 +60,7 @@ def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...]) -
 
 def piece(chip: Chip) -> tuple[int, int]:
     """The rows and 32-bit words that a gather's program copies at once: what half its registers hold."""
-    return (16, 512) if chip.capability else (8, 64)
+    return (8, 1024) if chip.capability else (8, 64)
 
 
 def head_start(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
