@@ -1,4 +1,4 @@
-"""Time each tile on each shape, to show how well the rule in triton_kernels/tuning.py chooses."""
+"""Time each tile on each shape, for the table in triton_kernels/tuning.py, and show how well its rule chooses."""
 
 import statistics
 from unittest import mock
@@ -28,7 +28,7 @@ def main() -> None:
     rig, chip = Loopback(8, peer_bytes(shapes), link=False), chip_of(torch.device("cuda", 0))
     tiles = {f"{tile.m}x{tile.n}": tile for tile in tuning.candidates(chip, DTYPE.itemsize)}
     print(f"{'microseconds; * is chosen':34}" + "".join(f"{name:>10}" for name in tiles))
-    regrets = []
+    regrets, wave_times = [], {name: [] for name in tiles}
     for shape in shapes:
         run = problem(rig, shape).runs["tpbackend"]
         times = timing.device_microseconds({name: _with_tile(run, tile) for name, tile in tiles.items()})
@@ -36,6 +36,10 @@ def main() -> None:
         cells = [f"{'*' * (name == chosen)}{time:.0f}" for name, time in times.items()]
         print(f"{shape!s:34}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
         regrets.append(times[chosen] / min(times.values()))
+        per_wave = [times[name] / tuning.waves(chip, tile, shape.tokens, shape.widths) for name, tile in tiles.items()]
+        for samples, time in zip(wave_times.values(), per_wave, strict=True):
+            samples.append(time / per_wave[0])
+    print(f"{'time of a wave':34}" + "".join(f"{statistics.median(each):>10.2f}" for each in wave_times.values()))
     mean = statistics.geometric_mean(regrets)
     print(f"The rule's choice takes {mean:.3f} x the best tile's time, and {max(regrets):.3f} x at worst.")
 

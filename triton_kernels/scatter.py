@@ -1,5 +1,6 @@
 """The launcher of matmul and reduce-scatter."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class Problem(NamedTuple):
     def vectors(self) -> int:
         return operands.row_vectors(self.n, self.dtype)
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - a problem is a few numbers
     def slices(self) -> list["Problem"]:
         """A workspace stays allocated all through a step, so a large product goes through it some columns at a time."""
         count = max(min(ceil_div(self.m * self.vectors * 16, _SLOT_BYTES), self.n // _LEAST_COLUMNS), 1)
@@ -60,8 +62,9 @@ Terms = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
 def _matmul(
-    chip: Chip, tile: Tile, call: Call, terms: Terms, partial: torch.Tensor, order: tuple, push: bool
+    chip: Chip, tile: Tile, call: Call, terms: Terms, partial: torch.Tensor, order: tuple[int, int, int], push: bool
 ) -> Launch:
+    """`order` is the kernel's `first_block`, `hands` and `group`."""
     (m, n), weights = partial.shape, [b for _, b in terms]
     blocks, columns = ceil_div(m, tile.m), ceil_div(n, tile.n)
     left = [describe(operands.aligned(a), tile.m, tile.k) for a, _ in terms]
@@ -79,36 +82,35 @@ def _matmul(
     )
 
 
-def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, out: torch.Tensor) -> list[Step]:
+@functools.lru_cache(maxsize=4096)
+def _outline_pull(chip: Chip, tile: Tile, problem: Problem) -> tuple[tuple[int, int, int], Launch]:
+    """The order of the matmul's tiles, and the sum's launch with only its last arguments."""
     outer, ranks, inner, n, dtype, average = problem
-    partial = call.slot.view(dtype).as_strided((problem.m, n), (problem.vectors * 16 // dtype.itemsize, 1))
     own_group = ceil_div(2048 // tile.m, ranks)  # blocks of each rank's rows in one sweep over the columns
     order = (0, min(outer * ranks, ceil_div(problem.m, tile.m)), own_group * ranks)
     span = inner // tile.m if inner % tile.m == 0 else ceil_div(inner - 1, tile.m) + 1
+    # A piece of every rank's slot is in registers at once: 32 KiB at most.
     piece_rows = min(tile.m, (4096 if ranks > 4 else 8192) // (tile.n * dtype.itemsize))
     columns = ceil_div(n, tile.n)
-    total = Launch(
+    return order, Launch(
         sum_pulled,
-        # One program fits beside each of the matmul's. The others start as it ends, and share what is left.
-        min(3 * chip.multiprocessors, ceil_div(inner, piece_rows) * outer * columns),
-        (
-            *(
-                call.state,
-                out,
-                call.rank,
-                outer,
-                inner,
-                problem.vectors,
-                out.stride(0) * dtype.itemsize // 16,
-                span,
-                columns,
-            ),
-            *(own_group, ranks if average else 1, call.signature, call.timeout_ns),
-        ),
+        # One program fits beside each of the matmul's. Before Hopper they follow it, and have the SM to themselves.
+        min(chip.multiprocessors * (1 if chip.hopper else 3), ceil_div(inner, piece_rows) * outer * columns),
+        (outer, inner, problem.vectors, span, columns, own_group, ranks if average else 1),
         (ranks, piece_rows, tile.m, tile.n, chip.hopper),
         tuning.companion_build(chip, early=True),
     )
-    return [_matmul(chip, tile, call, terms, partial, order, push=False), total]
+
+
+def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, out: torch.Tensor) -> list[Step]:
+    """Compute all ranks' rows at the same pace, since a rank can sum a tile only once every rank has computed it."""
+    order, total = _outline_pull(chip, tile, problem)
+    lanes = 16 // problem.dtype.itemsize
+    partial = call.slot.view(problem.dtype).as_strided((problem.m, problem.n), (problem.vectors * lanes, 1))
+    return [
+        _matmul(chip, tile, call, terms, partial, order, push=False),
+        total.after((call.state, out, out.stride(0) // lanes, call.rank, call.signature, call.timeout_ns)),
+    ]
 
 
 def _sends(call: Call, problem: Problem, partial: torch.Tensor, row: int, stop: int) -> Iterator[Step]:

@@ -14,17 +14,18 @@ class Tile(NamedTuple):
     n: int
     k: int
     warps: int
+    time: float  # of one tile, relative to the largest
 
     def columns(self, widths: tuple[int, ...]) -> int:
         """How many tiles lie side by side."""
         return sum(ceil_div(width, self.n) for width in widths)
 
 
-# For 16-bit operands. `python -m benchmarks.tiles` times each on each shape, beside the rule's choice.
-_LARGE = (Tile(128, 256, 64, 8), Tile(256, 128, 64, 8))
-_SMALL = (Tile(128, 128, 64, 8), Tile(64, 128, 64, 4))
-_FLOAT32 = (Tile(128, 128, 32, 8), Tile(64, 64, 32, 4))
-_INTERPRETED = (Tile(32, 64, 64, 4), Tile(64, 32, 64, 4))
+# For 16-bit operands. `python -m benchmarks.tiles` measures their times, and how well `choose_tile` then chooses.
+_LARGE = (Tile(128, 256, 64, 8, 1.0), Tile(256, 128, 64, 8, 1.02))
+_SMALL = (Tile(128, 128, 64, 4, 0.59), Tile(64, 128, 64, 4, 0.48))
+_FLOAT32 = (Tile(128, 128, 32, 8, 1.0), Tile(64, 64, 32, 4, 0.4))
+_INTERPRETED = (Tile(32, 64, 64, 4, 1.0), Tile(64, 32, 64, 4, 1.0))
 
 # The small kernel must fit on an SM beside the matmul: 8 x 32 x 184 + 4 x 32 x 136 registers are under 65,536.
 _MATMUL_REGISTERS = 184
@@ -32,7 +33,7 @@ _COMPANION_REGISTERS = 136
 _COMPANION_SHARED_BYTES = 2048
 
 # In the time that an SM takes to compute this many elements, the copies beside the matmuls bring one row.
-_ELEMENTS_PER_ROW = 8
+_ELEMENTS_PER_ROW = 11
 
 
 def candidates(chip: Chip, itemsize: int) -> tuple[Tile, ...]:
@@ -47,15 +48,14 @@ def _count(tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
     return ceil_div(rows, tile.m) * tile.columns(widths)
 
 
+def waves(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
+    return ceil_div(_count(tile, rows, widths), chip.multiprocessors)
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...]) -> Tile:
-    """The tile whose last wave ends first. A tile's time follows the bytes that its SM loads, not its area."""
-
-    def cost(tile: Tile) -> tuple[int, int]:
-        count = _count(tile, rows, widths)
-        return ceil_div(count, chip.multiprocessors) * (tile.m + tile.n), count
-
-    return min(candidates(chip, itemsize), key=cost)
+    """The tile whose last wave ends first."""
+    return min(candidates(chip, itemsize), key=lambda tile: waves(chip, tile, rows, widths) * tile.time)
 
 
 def piece(chip: Chip) -> tuple[int, int]:
@@ -68,8 +68,7 @@ def head_start(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> in
 
     A copy runs at under half its speed beside a matmul, so it goes alone for what it could not bring in time.
     """
-    waves = ceil_div(_count(tile, rows, widths), chip.multiprocessors)
-    return max(rows - waves * tile.m * tile.n // _ELEMENTS_PER_ROW, 0)
+    return max(rows - waves(chip, tile, rows, widths) * tile.m * tile.n // _ELEMENTS_PER_ROW, 0)
 
 
 def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depths: tuple[int, ...]) -> bool:
@@ -96,7 +95,8 @@ def matmul_build(chip: Chip, tile: Tile, itemsize: int, *, early: bool) -> Build
     room = chip.shared_bytes - _COMPANION_SHARED_BYTES - tile.m * tile.n // 2 * itemsize
     # Blackwell keeps a second copy of a float32 operand.
     stages = min(room // ((tile.m + tile.n) * tile.k * itemsize), 6 if itemsize == 2 else 4)
-    return Build(tile.warps, stages, _MATMUL_REGISTERS if chip.hopper else None, launch_pdl=early and chip.hopper)
+    registers = _MATMUL_REGISTERS if tile.warps == 8 and chip.hopper else None
+    return Build(tile.warps, stages, registers, launch_pdl=early and chip.hopper)
 
 
 @functools.cache

@@ -183,6 +183,7 @@ def test_scatter_that_multiplies_one_message_at_a_time(ranks, where):
 
 def _run_in_slices(kernels):
     with mock.patch.multiple(scatter, _SLOT_BYTES=1, _LEAST_COLUMNS=256):
+        scatter.Problem.slices.cache_clear()
         return _run_all([(2, 5, 777, (16, 8))], torch.bfloat16, kernels, ("plain", "transposed"))
 
 

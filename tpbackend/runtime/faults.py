@@ -25,6 +25,7 @@ _EXPLANATIONS = {
 _calls: dict[int, str] = {}
 
 
+@functools.lru_cache(maxsize=4096)
 def sign(call: str) -> int:
     """The number by which ranks check that they are in the same call."""
     signature = zlib.crc32(call.encode()) % (1 << SIGNATURE_BITS.value)
