@@ -24,7 +24,8 @@ def _train_block(batch, dtype, options):
     expected = llama.step(layer, *arguments)
     compiled = torch.compile(layer, backend="tpbackend", fullgraph=True, options=options)
     tpbackend.decisions(clear=True)
-    for _ in range(2):
+    for _ in range(3):  # with CUDA graphs: warm up, record, replay
+        torch.compiler.cudagraph_mark_step_begin()
         assert_equal(llama.step(compiled, *arguments), expected, 3e-2 if dtype == torch.bfloat16 else None)
     calls = calls_of(lambda: llama.step(compiled, *arguments))
     assert pending_work() == 0
@@ -45,6 +46,7 @@ ALL_FUSED = ([("forward", "fused")] * 4 + [("backward", "fused")] * 4, [4, 4], 0
         ("cpu", 3, 2, torch.bfloat16, {"codegen": "eager", "kernels": "triton"}),
         pytest.param("cuda", 2, 1, torch.float32, {}, marks=gpu),
         pytest.param("cuda", 2, 2, torch.bfloat16, {}, marks=gpu),
+        pytest.param("cuda", 2, 2, torch.bfloat16, {"mode": "reduce-overhead"}, marks=gpu),
     ],
 )
 def test_block_fuses_8_of_8_and_a_warm_step_makes_no_c10d_call(ranks, where, size, batch, dtype, options):

@@ -11,6 +11,7 @@ from . import report
 from .compat import inductor
 from .context import Context, Ledger
 from .graph.collectives import WAIT, collectives
+from .graph.editing import copy_shared_inputs
 from .graph.matmuls import beside_matmul
 from .graph.verifier import Verifier
 from .hooks import Stage
@@ -53,6 +54,8 @@ class Pipeline:
             for found in self.passes:
                 if found.rewrite.stage is stage:
                     self._apply(found, graph, phase, ledger, verifier)
+        if self.options.codegen == "inductor":
+            copy_shared_inputs(graph)
         made = ledger.close(phase)
         for decision in made:
             log.info("%s", decision)

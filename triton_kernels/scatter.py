@@ -202,7 +202,7 @@ def matmul_reduce_scatter(call: Call, tile: Tile, problem: Problem, terms: Terms
         _reduce(chip, tile, call, problem, terms, out)
         return out.contiguous()
     widths = [part.n for part in slices]
-    inputs, weights = [a for a, _ in terms], zip(*(b.split(widths, 1) for _, b in terms), strict=True)
-    for part, columns, sliced in zip(slices, out.split(widths, 1), weights, strict=True):
-        _reduce(chip, tile, call, part, list(zip(inputs, sliced, strict=True)), columns)
+    sliced = [(a, b.split(widths, 1)) for a, b in terms]
+    for index, columns in enumerate(out.split(widths, 1)):
+        _reduce(chip, tile, call, slices[index], [(a, b[index]) for a, b in sliced], columns)
     return out.contiguous()

@@ -129,7 +129,7 @@ def sum_pulled(
     turn = flags.begin(state, signature, timeout_ns)
     slots = ()
     for rank_of_slot in tl.static_range(ranks):
-        slots += (_slot(turn, rank_of_slot, dtype),)
+        slots += (_slot(turn, rank_of_slot, dtype),)  # type: ignore[assignment]
     ticket = flags.claim(state)
     _meet(turn)
     piece = flags.claimed(ticket)

@@ -1,8 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.programs import assert_equal, check, compile_program, gather, observed, randn, start_gather, wait
+from tpbackend.options import Options
+from tpbackend.pipeline import Pipeline
+from tpbackend.plugins import discover
 
 GATHERS = {"all_gather_into_tensor", "all_gather_into_tensor_out"}
 
@@ -227,3 +231,39 @@ def _changing_sizes():
 
 def test_symbolic_sizes_fuse_and_compile_once(ranks):
     assert ranks(3).run(_changing_sizes) == [["fused"]] * 3
+
+
+def _graph_after(program, mode, **passes):
+    module = make_fx(program, tracing_mode=mode)(torch.ones(4, 6), torch.ones(5, 6))
+    Pipeline(Options(passes, verify=True), discover())(module.graph)
+    return [node.target.__name__.split(".")[0] for node in module.graph.nodes if node.op == "call_function"]
+
+
+@pytest.mark.usefixtures("fake_group")
+def test_weight_whose_size_is_read_early_is_still_read_after_its_wait():
+    def program(x, w):
+        weight = gather(w).view(-1, x.shape[1])
+        x = x * torch.ops.aten.sym_size.int(weight, 0)
+        return gather(x) @ weight.T
+
+    operators = _graph_after(program, "symbolic")
+    assert operators.index("sym_size") < operators.index("wait_tensor") < operators.index("all_gather_matmul")
+
+
+@pytest.mark.usefixtures("fake_group")
+def test_weight_never_overtakes_a_wait_that_it_follows_only_by_position():
+    def program(x, w):
+        weight, whole = start_gather(w), gather(x)
+        wait(weight)
+        return whole @ weight.T
+
+    assert "all_gather_matmul" not in _graph_after(program, "fake", wait_insertion=False)
+
+
+def in_a_branch(x, w):
+    return torch.cond(w.abs().sum() > 0, lambda x, w: gather(x) @ w, lambda x, w: gather(x.sin()) @ w, (x, w))
+
+
+def test_branches_of_a_cond_are_fused(ranks):
+    for decisions, _ in ranks(3).run(_run, in_a_branch, {}):
+        assert [decision.outcome for decision in decisions] == ["fused"] * 2

@@ -158,6 +158,24 @@ def test_never_overwrites_what_is_still_needed(ranks, program, reason):
         assert reason in decisions[-1].reason
 
 
+def _around_cats(options):
+    def program(x, w):
+        results = []
+        for scale, collective in enumerate((broadcast, reduce, lambda y: reduce_all(y)[0]), 2):
+            shared = (x * scale).sum(0)
+            results.append(shared - collective(torch.cat([shared, w.sum(0)]))[:8])
+            results.append(torch.cat([collective((x * scale).view(16, 4, 8).sum(0)), w[:4]], 1))
+        return results
+
+    return check(program, randn(64, 8), randn(64, 8), codegen="inductor", **options).outcomes
+
+
+@pytest.mark.versions
+def test_never_overwrites_an_operand_that_inductor_keeps_inside_a_cat(ranks):
+    assert ranks(2).run(_around_cats, {}) == [["left", "in place"] * 3] * 2
+    assert ranks(2).run(_around_cats, {"passes": {"collective_inplacing": False}}) == [["left"] * 6] * 2
+
+
 def _train(codegen):
     torch.manual_seed(dist.get_rank())
     weight = torch.nn.Parameter(randn(4, 4))

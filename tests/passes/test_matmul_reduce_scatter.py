@@ -194,3 +194,10 @@ def _changing_sizes():
 
 def test_symbolic_sizes_fuse_and_compile_once(ranks):
     assert ranks(3).run(_changing_sizes) == [["fused"]] * 3
+
+
+@pytest.mark.usefixtures("fake_group")
+def test_symbolic_rows_of_unknown_divisibility_are_left_with_that_reason():
+    with observed() as compiled:
+        compile_program(lambda x, w: scatter(x @ w), dynamic=True)(randn(6, 8), randn(8, 9))
+    assert "rows are not provably a multiple of the 3 ranks" in compiled.decisions[0].reason

@@ -1,6 +1,7 @@
 """Llama layers and models under the example's plan, and their comparison with eager."""
 
 import copy
+import functools
 import os
 import sys
 from pathlib import Path
@@ -29,8 +30,14 @@ SMOLLM2_ARCHITECTURE = {
 }
 
 
+@functools.cache
+def _mesh(world):
+    return init_device_mesh(device().type, (world.size(),))
+
+
 def mesh():
-    return init_device_mesh(device().type, (dist.get_world_size(),))
+    """One for each world. On torch 2.16, a second, equal mesh can break aot_autograd under any backend."""
+    return _mesh(dist.group.WORLD)
 
 
 def block(dtype=torch.float32):

@@ -126,8 +126,10 @@ def compile_eagerly(
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def compiler(half: fx.GraphModule, half_inputs: list[torch.Tensor]) -> Callable[..., Any]:
-        rewrite(half.graph)
-        half.recompile()
+        for each in list(half.modules()):  # the branches of a cond, and the like, are modules of their own
+            if isinstance(each, fx.GraphModule):
+                rewrite(each.graph)
+                each.recompile()
         return boxed_nop(half, half_inputs)
 
     return aot_autograd(

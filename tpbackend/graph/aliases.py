@@ -2,11 +2,14 @@
 
 import operator
 
+import torch
 from torch import fx
 
 from ..compat.fx import UNSAFE_VIEW, argument, schema_of
-from .chains import reachable
+from .chains import operands, reachable
 from .collectives import WAIT, WAIT_MANY
+
+_CONCATENATIONS = (torch.ops.aten.cat.default, torch.ops.aten.constant_pad_nd.default)
 
 
 def mutates(node: fx.Node) -> bool:
@@ -51,6 +54,17 @@ def views_of(node: fx.Node) -> list[fx.Node]:
     )
 
 
+def shares_with_operand(node: fx.Node) -> bool:
+    """Whether Inductor may keep a tensor that others read inside `node`, as it does with the operands of a cat."""
+
+    def inside(outer: fx.Node) -> list[fx.Node]:
+        parts = operands(outer) if outer.target in _CONCATENATIONS else [viewed(outer)]
+        return [part for part in parts if part is not None and part.op == "call_function"]
+
+    base = base_of(node)
+    return any(len(part.users) > 1 for part in reachable(base, inside) if part is not base)
+
+
 def why_not_overwritable(node: fx.Node) -> str | None:
     """Why the one reader of `node` must not overwrite it. None if that is proven safe."""
     tensor = node.meta["val"]
@@ -71,6 +85,8 @@ def why_not_overwritable(node: fx.Node) -> str | None:
             return "is also read elsewhere"
     if schema_of(producer) is None:
         return f"comes from {producer.name}, which may return memory that it does not own"
+    if shares_with_operand(node):
+        return "joins tensors that are also read elsewhere"
     if tensor.dtype != node.meta["val"].dtype:
         return "is a view as another dtype"
     return None

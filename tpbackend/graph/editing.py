@@ -11,8 +11,8 @@ from torch import fx
 from ..compat.distributed import c10d
 from ..compat.fx import SIZE_OPERATORS, evaluate
 from ..compat.lowering import PLANNED
-from .aliases import views_of
-from .collectives import WAIT, Collective, Kind
+from .aliases import mutates, shares_with_operand, views_of
+from .collectives import WAIT, Collective, Kind, collectives
 from .index_map import Axis, Factor, dense_order, merged
 from .sizes import Size, product, shape_of, size_of, strides_of
 
@@ -111,6 +111,13 @@ def run_in_place(collective: Collective) -> None:
     node.target = c10d.all_gather_into_tensor_out.default
     node.update_kwarg("out", emit(node, aten.empty.memory_format, shape, dtype=tensor.dtype, device=tensor.device))
     node.meta[PLANNED] = True
+
+
+def copy_shared_inputs(graph: fx.Graph) -> None:
+    """Inductor reduces in place by itself, even in a cat whose operands others still read. Give it a copy instead."""
+    for collective in collectives(graph, Kind.ALL_REDUCE, Kind.ALL_REDUCE_COALESCED):
+        for source in filter(shares_with_operand, [] if mutates(collective.node) else collective.inputs):
+            collective.node.replace_input_with(source, emit(collective.node, aten.clone.default, source))
 
 
 def reshape(before: fx.Node, node: fx.Node, shape: Sequence[Size]) -> fx.Node:

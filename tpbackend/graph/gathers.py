@@ -9,7 +9,7 @@ from torch import fx
 from ..compat.fx import schema_of, tags_of
 from .aliases import base_of, mutates
 from .chains import follow, moves_elements, reachable
-from .collectives import WAIT, Collective
+from .collectives import WAIT, WAIT_MANY, Collective
 from .editing import can_emit_sizes, erase_unused, laid_out_like, rearrange, replace
 from .index_map import Axis, Factor, IndexMap
 from .matmuls import Matmul, as_matmul, matmuls_after
@@ -111,9 +111,20 @@ def _prove_consumer(
     # The fused operator takes the gather's place, so that collectives keep their order on every rank.
     late = reachable(node, lambda user: [matmul.right] if user is node else _inputs_after(user, gather.node))
     late = [needed for needed in late if needed is not node and needed >= gather.node]
-    if blocker := next((needed for needed in late if not _may_move_up(needed)), mutation_between(gather.node, node)):
+    blocker = next((needed for needed in late if not _may_move_up(needed)), None)
+    if blocker := blocker or mutation_between(gather.node, node) or _overtaken_wait(gather.node, matmul, late):
         return Refusal(f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}")
     return matmul, shard, late
+
+
+def _overtaken_wait(gather: fx.Node, matmul: Matmul, late: list[fx.Node]) -> fx.Node | None:
+    """A wait that guards a read only by standing before it, and that the read would pass on its way up."""
+    read = {base_of(source) for source in (matmul.right, *(each for node in late for each in node.all_input_nodes))}
+    node = gather
+    while (node := node.next) is not matmul.node:
+        if node.target in (WAIT, WAIT_MANY) and node not in late and read & set(map(base_of, node.all_input_nodes)):
+            return node
+    return None
 
 
 def _inputs_after(node: fx.Node, gather: fx.Node) -> list[fx.Node]:

@@ -123,7 +123,9 @@ def _deal(index_map: IndexMap, shape: tuple[Size, ...], ranks: Size) -> tuple[Si
         return Refusal("its input is not the matmul's whole result")
     if ranks == 1:
         return 1, index_map.flat
-    dealt = index_map.reshape((ranks, divide(total, ranks)))
+    if (share := divide(total, ranks)) is None or (divide(shape[0], ranks) is None and not isinstance(shape[0], int)):
+        return Refusal(f"the matmul's {shape[0]} rows are not provably a multiple of the {ranks} ranks")
+    dealt = index_map.reshape((ranks, share))
     if dealt is None or len(dealt.axes[0]) != 1:
         return Refusal("it deals the matmul's rows out of rank order")
     (rank,), rest = dealt.axes

@@ -63,23 +63,35 @@ def awaited_inputs(graph: fx.Graph) -> list[fx.Node]:
     return sorted({base for base in map(base_of, waits) if base.op == "placeholder"})
 
 
+def _stand_in_for_sizes(deadline: fx.Node, views: list[fx.Node]) -> set[fx.Node]:
+    """Give those that ask for a view's size before `deadline` a copy of the view, so that the view itself can move."""
+    askers = [user for view in views for user in view.users if user.target in _READS_SHAPE and user < deadline]
+    needed = {asker.args[0] for asker in askers}
+    for view in reversed(views):
+        if view in needed:
+            needed.add(view.args[0])
+    copies: dict[fx.Node, fx.Node] = {}
+    for view in filter(needed.__contains__, views):
+        with view.graph.inserting_before(view):
+            copies[view] = view.graph.node_copy(view, lambda argument: copies.get(argument, argument))
+    for asker in askers:
+        asker.update_arg(0, copies[asker.all_input_nodes[0]])
+    return set(copies.values())
+
+
 def wait_before(deadline: fx.Node, result: fx.Node) -> None:
     """Make the only wait for `result` stand just before `deadline`, with all its views and readers behind it."""
     drop_waits(result)
     views = views_of(result)[1:]
-    # A view whose size is asked for early stays there. It reads nothing, and the wait covers its memory.
-    early = {user.args[0] for view in views for user in view.users if user.target in _READS_SHAPE and user < deadline}
-    for view in reversed(views):
-        if view in early:
-            early.add(view.args[0])
+    stand_ins = _stand_in_for_sizes(deadline, views)
     wait = emit(deadline, WAIT, result)
 
     def follows_wait(user: fx.Node) -> bool:
         # An input that is returned or written to must stay itself, for aot_autograd and Inductor to recognise it.
         keeps_identity = result.op == "placeholder" and (user.op == "output" or mutates(user))
-        return not (user is wait or user in early or user.target in _READS_SHAPE or keeps_identity)
+        return not (user is wait or user in stand_ins or user.target in _READS_SHAPE or keeps_identity)
 
     result.replace_all_uses_with(wait, delete_user_cb=follows_wait)
     for view in views:
-        if view < wait and view not in early:
+        if view < wait:
             deadline.prepend(view)
