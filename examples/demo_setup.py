@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,9 @@ def gpu_sharing(rank: int) -> dict[str, str]:
 def load(arguments: argparse.Namespace, mesh: DeviceMesh) -> tuple[Any, torch.Tensor]:
     """The whole model and a batch of text, the same on every rank."""
     transformers.logging.disable_progress_bar()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which counts the fused calls, is talkative
+    # The profiler, which counts the fused calls, is talkative.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.filterwarnings("ignore", message=".*Profiler clears events")
     config = load_config(arguments.model)
     check_ranks(config, mesh.size())
     say(f"Loading {arguments.model}")
