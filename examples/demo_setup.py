@@ -69,19 +69,17 @@ def join_ranks(arguments: argparse.Namespace) -> DeviceMesh:
     ranks, rank, gpus = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
     local = int(os.environ["LOCAL_WORLD_SIZE"])
     device = arguments.device if arguments.device != "auto" else "cuda" if gpus >= local else "cpu"
+    sharing = device == "cuda" and gpus < local
     if device == "cuda":
         if not gpus:
             sys.exit("--device cuda, but PyTorch sees no GPU.")
-        if gpus < local:
+        if sharing:
             os.environ.update(gpu_sharing(rank))
         torch.cuda.set_device(rank % gpus)
     else:
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // local, 1))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    say(
-        f"{ranks} ranks on {device}"
-        + (", taking turns on a GPU: times mean nothing" if 0 < gpus < local and device == "cuda" else "")
-    )
+    say(f"{ranks} ranks on {device}" + ", taking turns on a GPU: times mean nothing" * sharing)
     return init_device_mesh(device, (ranks,))
 
 

@@ -7,6 +7,7 @@ from tpbackend.graph import (
     awaited_inputs,
     collectives,
     first_overwrite,
+    mutates,
     readers,
     results,
     split_joint_waits,
@@ -28,6 +29,8 @@ class WaitInsertion:
         for source in awaited_inputs(graph):
             wait_before(min(readers(source), default=end), source)
         for collective in collectives(graph):
+            if mutates(collective.node):
+                continue  # its buffer has readers that do not go through its result
             limit = first_overwrite(collective) or end
             for result in results(collective):
                 wait_before(min([*readers(result), limit]), result)

@@ -129,6 +129,16 @@ def test_wait_stays_before_a_write_to_what_is_being_sent(write):
 
 
 @pytest.mark.usefixtures("fake_group")
+def test_wait_of_a_collective_that_is_already_in_place_does_not_move():
+    def program(x):
+        y = x.sin()
+        wait(c10d.all_reduce_(y.view(-1), "sum", world()))
+        return y.cos()
+
+    assert _rewritten(program, torch.ones(4, 4)) == "sin view all_reduce_ wait_tensor cos"
+
+
+@pytest.mark.usefixtures("fake_group")
 def test_input_that_is_waited_for_is_read_only_afterwards():
     assert (
         _rewritten(lambda x: (x.sin(), wait(x).cos(), wait(x.view(-1)).tan()), torch.ones(4))
