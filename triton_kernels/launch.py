@@ -37,7 +37,8 @@ def chip_of(device: torch.device) -> Chip:
     if device.type == "cpu":
         return INTERPRETER
     gpu = torch.cuda.get_device_properties(device)
-    return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, shared_bytes)
 
 
 class Build(NamedTuple):
