@@ -27,10 +27,10 @@ def captured(run: Run) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def in_turn(runs: Mapping[str, Run], rounds: int = _ROUNDS) -> dict[str, float]:
+def in_turn(runs: Mapping[str, Run]) -> dict[str, float]:
     """The median microseconds of each run. They take turns, so that all meet the same clocks."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         for name, run in runs.items():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             run()  # the timed run is queued behind this one, which hides its launch

@@ -23,13 +23,15 @@ class Found:
     source: str | None  # a digest of its code, if that is in files
 
 
-@functools.cache
 def source_digest(module_name: str) -> str | None:
-    """A digest of all the Python files of a module's top-level package, so that helpers count too.
+    """A digest of all the Python files of a module's top-level package, so that helpers count too."""
+    return _package_digest(module_name.partition(".")[0])
 
-    Taken once, soon after the import: a later edit does not change the code that this process runs.
-    """
-    top = sys.modules.get(module_name.partition(".")[0])
+
+@functools.cache
+def _package_digest(package: str) -> str | None:
+    """Taken once, soon after the import: a later edit does not change the code that this process runs."""
+    top = sys.modules.get(package)
     roots = [Path(folder) for folder in getattr(top, "__path__", ())]
     # In a checkout, our own passes and kernels are behind symbolic links, which rglob does not follow.
     roots += [link for root in roots for link in sorted(root.iterdir()) if link.is_symlink() and link.is_dir()]
