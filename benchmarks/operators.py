@@ -60,7 +60,9 @@ def _gather(rig: Rig, shape: Shape) -> Problem:
         return [*(rows @ weight.to(dtype) for weight in weights), rows]
 
     runs: dict[str, Run] = {
-        "tpbackend": lambda: ALL_GATHER_MATMUL(shard_3d, weights, True, *_SETTINGS, rig.ranks, group),
+        "tpbackend": lambda: ALL_GATHER_MATMUL(
+            shard_3d, weights, [], DTYPE, False, "G @ W", True, "", *_SETTINGS, rig.ranks, group
+        ),
         "async-TP": lambda: torch.ops.symm_mem.fused_all_gather_matmul(shard, weights, 0, group),
         "no fusion": unfused,
         "matmul": lambda: whole @ joined,
@@ -83,7 +85,9 @@ def _scatter(rig: Rig, shape: Shape) -> Problem:
         return out
 
     runs: dict[str, Run] = {
-        "tpbackend": lambda: [MATMUL_REDUCE_SCATTER(inputs_3d, weights, "sum", *_SETTINGS, rig.ranks, group)],
+        "tpbackend": lambda: MATMUL_REDUCE_SCATTER(
+            inputs_3d, weights, [], DTYPE, False, False, rows, "sum", *_SETTINGS, rig.ranks, group
+        ),
         # async-TP cannot fuse a sum of matmuls, so it gets them already joined into one.
         "async-TP": lambda: torch.ops.symm_mem.fused_matmul_reduce_scatter(left, right, "sum", 0, group),
         "no fusion": unfused,

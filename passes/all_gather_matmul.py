@@ -30,7 +30,9 @@ def _fuse(consumers: Consumers, context: Context) -> None:
     gather, keep, options = consumers.gather, consumers.read_elsewhere, context.options
     shard, weights = consumers.prepare(), [matmul.right for matmul in consumers.matmuls]
     settings = (options.kernels, options.timeout_s, gather.ranks, gather.group)
-    fused = emit(gather.node, ALL_GATHER_MATMUL, shard, weights, keep, *settings)
+    fused = emit(
+        gather.node, ALL_GATHER_MATMUL, shard, weights, [], shard.meta["val"].dtype, False, "G @ W", keep, "", *settings
+    )
     products = [emit(gather.node, operator.getitem, fused, index) for index in range(len(weights) + keep)]
     # Last to first, since a matmul's addend may be an earlier one.
     for matmul, product in reversed(list(zip(consumers.matmuls, products, strict=False))):

@@ -1,5 +1,7 @@
+import operator
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from tpbackend import Context, Pass, Stage, hookimpl
@@ -28,7 +30,20 @@ def _fuse(producers: Producers, context: Context) -> None:
     scatter, options = producers.scatter, context.options
     inputs, weights = producers.prepare(), [matmul.right for matmul in producers.matmuls]
     settings = (options.kernels, options.timeout_s, scatter.ranks, scatter.group)
-    producers.replace_scatter(emit(scatter.node, MATMUL_REDUCE_SCATTER, inputs, weights, scatter.reduction, *settings))
+    like = inputs[0].meta["val"]
+    inner = emit(scatter.node, torch.ops.aten.sym_size.int, inputs[0], 1)
+    inner = emit(scatter.node, operator.floordiv, inner, scatter.ranks)
+    product: tuple = (
+        inputs,
+        weights,
+        [],
+        like.dtype,
+        False,
+        False,
+        inner if isinstance(like.shape[1], torch.SymInt) else inner.meta["val"],
+    )
+    fused = emit(scatter.node, MATMUL_REDUCE_SCATTER, *product, scatter.reduction, *settings)
+    producers.replace_scatter(emit(scatter.node, operator.getitem, fused, 0))
 
 
 @hookimpl

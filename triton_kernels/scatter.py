@@ -1,7 +1,7 @@
 """The launcher of matmul and reduce-scatter."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from . import operands, tuning
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
+from .products import Terms
 from .scatter_kernels import await_slots, scatter_matmul, sum_pulled, sum_pushed
 from .state import ARRIVED, Call
 from .steps import Await, Branch, Copy, Multiply, Step, run
@@ -56,9 +57,6 @@ class Problem(NamedTuple):
     def requirements(self, tile: Tile) -> tuple[int, int]:
         """The slot's bytes and the flags that a call needs, if this is its first slice."""
         return self.m * self.vectors * 16, ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
-
-
-Terms = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
 def _matmul(

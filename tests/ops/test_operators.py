@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.operators import gather_matmul, matmul_scatter
 from tests.support.programs import assert_equal, calls_of, world
 from tests.support.ranks import device
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
 from tpbackend.triton_kernels import gather, launch, scatter, steps, tuning
 
 # What one rounding of a product, and one more of the sum over ranks, explain.
@@ -40,7 +40,7 @@ def run_gather(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, gr
     shards = [_operand(peer, seed, outer, inner, k, dtype=dtype) for peer in range(size)]
     weights = [_laid_out(_operand(rank, 1 + i, k, n, dtype=dtype), layout) for i, n in enumerate(widths)]
     name = group.group_name if group else world()
-    results = ALL_GATHER_MATMUL(_laid_out(shards[rank], layout), weights, True, kernels, timeout_s, size, name)
+    results = gather_matmul(_laid_out(shards[rank], layout), weights, True, kernels, timeout_s, size, name)
     whole = torch.cat(shards, 1).flatten(0, 1)
     assert all(result.is_contiguous() for result in results)
     assert torch.equal(results[-1], whole)
@@ -60,7 +60,7 @@ def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, r
         return inputs, [_operand(peer, 50 + i, k, n, dtype=dtype) for i, k in enumerate(lengths)]
 
     inputs, weights = ([_laid_out(operand, layout) for operand in side] for side in terms(rank))
-    result = MATMUL_REDUCE_SCATTER(inputs, weights, reduction, kernels, timeout_s, size, world())
+    result = matmul_scatter(inputs, weights, reduction, kernels, timeout_s, size, world())
     rows = slice(rank * inner, (rank + 1) * inner)
     total = sum(a[:, rows].double() @ b.double() for peer in range(size) for a, b in zip(*terms(peer), strict=True))
     assert result.is_contiguous()
@@ -243,9 +243,9 @@ def test_offsets_past_two_to_the_31(fake_group, by_engine):
         torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((1, inner, wide), (wide, 16))
     )
     with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
-        product, whole = ALL_GATHER_MATMUL(shard, [weight], True, *settings)
+        product, whole = gather_matmul(shard, [weight], True, *settings)
         assert all(torch.equal(part, shard[0]) for part in whole.chunk(8))
         assert_equal(product, (shard[0] @ weight).repeat(8, 1))
         del whole
-        total = MATMUL_REDUCE_SCATTER([product[None]], [weight.T], "avg", *settings)
+        total = matmul_scatter([product[None]], [weight.T], "avg", *settings)
     assert_equal(total[0], product[-inner:] @ weight.T)

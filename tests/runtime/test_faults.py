@@ -6,17 +6,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.operators import gather_matmul, matmul_scatter
 from tests.support.programs import randn
 from tests.support.ranks import Ranks
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
 from tpbackend.runtime.faults import PeerError
 
 
 def _call(operator, group, kernels, rows=6, timeout_s=0.5):
     settings = (kernels, timeout_s, group.size(), group.group_name)
     if operator == "all_gather_matmul":
-        return ALL_GATHER_MATMUL(randn(1, rows, 8), [randn(8, 8)], False, *settings)
-    return MATMUL_REDUCE_SCATTER([randn(1, rows, 8)], [randn(8, 8)], "sum", *settings)
+        return gather_matmul(randn(1, rows, 8), [randn(8, 8)], False, *settings)
+    return matmul_scatter([randn(1, rows, 8)], [randn(8, 8)], "sum", *settings)
 
 
 def _error(*arguments, **keywords):

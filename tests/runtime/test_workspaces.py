@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from tests.ops.test_operators import TIDY, run_gather, run_scatter
+from tests.support.operators import gather_matmul, matmul_scatter
 from tests.support.programs import calls_of, randn, world
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
 from tpbackend.runtime import groups, shared_memory
 
 KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
@@ -127,15 +127,15 @@ def test_workspace_made_under_inference_mode_serves_training(ranks, where, kerne
 def test_on_the_fake_group_a_rank_plays_its_peers(fake_group, kernels):
     fake_group(1, 3)
     x, w = randn(2, 9, 8), randn(8, 4)
-    product, whole = ALL_GATHER_MATMUL(x, [w], True, kernels, 5.0, 3, world())
+    product, whole = gather_matmul(x, [w], True, kernels, 5.0, 3, world())
     assert torch.equal(whole, x.repeat(1, 3, 1).view(-1, 8))
     torch.testing.assert_close(product, whole @ w)
-    torch.testing.assert_close(MATMUL_REDUCE_SCATTER([x], [w], "sum", kernels, 5.0, 3, world()), 3 * x[:, 3:6] @ w)
+    torch.testing.assert_close(matmul_scatter([x], [w], "sum", kernels, 5.0, 3, world()), 3 * x[:, 3:6] @ w)
 
 
 def test_group_of_nine_falls_back(fake_group, caplog):
     fake_group(0, 9)
-    calls = calls_of(lambda: ALL_GATHER_MATMUL(randn(1, 2, 8), [randn(8, 4)], False, "auto", 5.0, 9, world()))
+    calls = calls_of(lambda: gather_matmul(randn(1, 2, 8), [randn(8, 4)], False, "auto", 5.0, 9, world()))
     assert calls["_c10d_functional::all_gather_into_tensor"] == 1
     assert "it has 9 ranks" in caplog.text
 
@@ -144,13 +144,13 @@ def _replay():
     x, w, name = randn(1, 64, 64), randn(64, 64), dist.new_group().group_name
 
     def both():
-        (product,) = ALL_GATHER_MATMUL(x, [w], False, "auto", 60.0, 2, name)
-        return MATMUL_REDUCE_SCATTER([product[None]], [w], "sum", "auto", 60.0, 2, name)
+        (product,) = gather_matmul(x, [w], False, "auto", 60.0, 2, name)
+        return matmul_scatter([product[None]], [w], "sum", "auto", 60.0, 2, name)
 
     both()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = both()
-    ALL_GATHER_MATMUL(randn(1, 8192, 64), [w], False, "auto", 60.0, 2, name)  # outgrows the captured workspace
+    gather_matmul(randn(1, 8192, 64), [w], False, "auto", 60.0, 2, name)  # outgrows the captured workspace
     same = []
     for _ in range(5):
         x.normal_()

@@ -1,6 +1,8 @@
 """The fused operators, `torch.ops.tpbackend.*`. They are private: a graph that holds one is not for storing."""
 
+from .all_reduce import MATMUL_ALL_REDUCE
 from .gather import ALL_GATHER_MATMUL
+from .product_gather import MATMUL_ALL_GATHER
 from .scatter import MATMUL_REDUCE_SCATTER
 
-__all__ = ["ALL_GATHER_MATMUL", "MATMUL_REDUCE_SCATTER"]
+__all__ = ["ALL_GATHER_MATMUL", "MATMUL_ALL_GATHER", "MATMUL_ALL_REDUCE", "MATMUL_REDUCE_SCATTER"]

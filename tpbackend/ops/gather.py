@@ -1,7 +1,10 @@
 """`all_gather_matmul`: gather shards into the rows of a matrix, and multiply it by several weights.
 
 A shard is `[outer, inner, k]`, and the matrix is the shards joined on `inner` and flattened. The results are the
-products, then the matrix itself if `keep` is set.
+products, then the matrix itself if `keep` is set. `form` says how the matrix `G` meets each weight `W`: `"G @ W"`, or
+one of the two that contract over the gathered rows, `"G.T @ W"` and `"W @ G"`, which take no epilogue.
+
+`recipe` names what the compiler did to the shard on its receivers' behalf, which every rank must have done alike.
 """
 
 import torch
@@ -12,21 +15,26 @@ from ..runtime.groups import workspace_for
 from ..runtime.host import HostWorkspace
 from ..runtime.workspace import KernelWorkspace
 from ..triton_kernels import gather
-from .library import COMMON_ARGUMENTS, Algorithm, choose, define
+from ..triton_kernels.products import Epilogue, multiply
+from . import contraction
+from .library import COMMON_ARGUMENTS, EPILOGUE_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
 
 Result = tuple[torch.Tensor, list[torch.Tensor]]
 
 
-def reference(shard: torch.Tensor, weights: list[torch.Tensor], ranks: int, group: str) -> Result:
+def _term(form: str, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return (weight, gathered) if form == "W @ G" else (gathered.T if form == "G.T @ W" else gathered, weight)
+
+
+def _plainly(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     outer, inner, k = shard.shape
-    shards = shard.clone() if ranks == 1 else distributed.all_gather(shard, ranks, group)
-    gathered = shards.view(ranks, outer, inner, k).transpose(0, 1).reshape(outer * ranks * inner, k)
-    return gathered, [gathered @ weight for weight in weights]
+    # gloo gathers float8 only as bytes.
+    sent = shard.view(torch.uint8) if shard.itemsize == 1 else shard
+    shards = sent.clone() if ranks == 1 else distributed.all_gather(sent, ranks, group)
+    return shards.view(ranks, outer, inner, k).transpose(0, 1).reshape(outer * ranks * inner, k).view(shard.dtype)
 
 
-def _on_host(
-    shard: torch.Tensor, weights: list[torch.Tensor], group: str, call: str, timeout_s: float
-) -> Result | None:
+def _on_host(shard: torch.Tensor, group: str, call: str, timeout_s: float) -> torch.Tensor | None:
     workspace = workspace_for(HostWorkspace, group, shard.device, shard.nbytes, 0, call, timeout_s)
     if workspace is None:
         return None
@@ -34,13 +42,23 @@ def _on_host(
         slots = turn.slots(shard.shape, shard.dtype)
         slots[workspace.rank].copy_(shard)
         turn.exchange()
-        gathered = torch.cat(slots, dim=1).flatten(0, 1)
-    return gathered, [gathered @ weight for weight in weights]
+        return torch.cat(slots, dim=1).flatten(0, 1)
 
 
 def _in_triton(
-    shard: torch.Tensor, weights: list[torch.Tensor], ranks: int, group: str, call: str, timeout_s: float
+    shard: torch.Tensor,
+    weights: list[torch.Tensor],
+    epilogues: list[Epilogue],
+    form: str,
+    ranks: int,
+    group: str,
+    call: str,
+    timeout_s: float,
 ) -> Result | None:
+    if form != "G @ W":
+        return contraction.in_triton(shard, weights, form, ranks, group, call, timeout_s)
+    if any(each != Epilogue(shard.dtype) for each in epilogues):
+        raise NotImplementedError("the kernels take only plain products of the gathered rows")
     workspace = workspace_for(KernelWorkspace, group, shard.device, *gather.requirements(shard, ranks), call, timeout_s)
     if workspace is None:
         return None
@@ -48,34 +66,63 @@ def _in_triton(
         return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, weights)
     # An uneven split can leave this rank a weight with no columns, but its peers still need its rows.
     filler = [shard.new_zeros(shard.shape[2], 1)]
-    gathered, _ = workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, filler)
-    return gathered, [gathered @ weight for weight in weights]
+    return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, filler)[0], []
 
 
 def _run(
-    shard: torch.Tensor, weights: list[torch.Tensor], keep: bool, kernels: str, timeout_s: float, ranks: int, group: str
+    shard: torch.Tensor,
+    weights: list[torch.Tensor],
+    epilogue: Optionals,
+    dtype: torch.dtype,
+    fast_accumulation: bool,
+    form: str,
+    keep: bool,
+    recipe: str,
+    kernels: str,
+    timeout_s: float,
+    ranks: int,
+    group: str,
 ) -> list[torch.Tensor]:
+    epilogues = [epilogue_of(epilogue, dtype, fast_accumulation, index) for index in range(len(weights))]
+    call = f"all_gather_matmul of {list(shard.shape)} {shard.dtype}{recipe and f' ({recipe})'} in group {group!r}"
+    gathered: torch.Tensor | None = None
+    products: list[torch.Tensor] = []
     if shard.numel() == 0:
-        return [empty.zero_() for empty in _fake(shard, weights, keep, kernels, timeout_s, ranks, group)]
-    call = f"all_gather_matmul of {list(shard.shape)} {shard.dtype} in group {group!r}"
-    result = None
-    match choose(kernels, shard.device, ranks):
-        case Algorithm.TRITON:
-            result = _in_triton(shard, weights, ranks, group, call, timeout_s)
-        case Algorithm.HOST:
-            result = _on_host(shard, weights, group, call, timeout_s)
-    gathered, products = result or reference(shard, weights, ranks, group)
+        gathered = shard.new_empty(shard.shape[0] * ranks * shard.shape[1], shard.shape[2])
+    elif (algorithm := choose(kernels, shard.device, ranks)) is Algorithm.TRITON:
+        gathered, products = _in_triton(shard, weights, epilogues, form, ranks, group, call, timeout_s) or (None, [])
+    elif algorithm is Algorithm.HOST:
+        gathered = _on_host(shard, group, call, timeout_s)
+    if gathered is None:
+        gathered = _plainly(shard, ranks, group)
+    for index in range(len(products), len(weights)):  # those that no kernel has taken
+        products.append(multiply([_term(form, gathered, weights[index])], epilogues[index]))
     return [*products, gathered.contiguous()] if keep else products
 
 
 def _fake(
-    shard: torch.Tensor, weights: list[torch.Tensor], keep: bool, kernels: str, timeout_s: float, ranks: int, group: str
+    shard: torch.Tensor,
+    weights: list[torch.Tensor],
+    epilogue: Optionals,
+    dtype: torch.dtype,
+    fast_accumulation: bool,
+    form: str,
+    keep: bool,
+    recipe: str,
+    kernels: str,
+    timeout_s: float,
+    ranks: int,
+    group: str,
 ) -> list[torch.Tensor]:
     outer, inner, k = shard.shape
-    widths = [weight.shape[1] for weight in weights] + [k] * keep
-    return [shard.new_empty(outer * ranks * inner, width) for width in widths]
+    gathered = shard.new_empty(outer * ranks * inner, k)
+    terms = [_term(form, gathered, weight) for weight in weights]
+    return [shard.new_empty(a.shape[0], b.shape[1], dtype=dtype) for a, b in terms] + [gathered] * keep
 
 
 ALL_GATHER_MATMUL = define(
-    f"all_gather_matmul(Tensor shard, Tensor[] weights, bool keep, {COMMON_ARGUMENTS}) -> Tensor[]", _run, _fake
+    f"all_gather_matmul(Tensor shard, Tensor[] weights, {EPILOGUE_ARGUMENTS}, str form, bool keep, str recipe, "
+    f"{COMMON_ARGUMENTS}) -> Tensor[]",
+    _run,
+    _fake,
 )

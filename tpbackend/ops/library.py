@@ -1,17 +1,27 @@
 """What the operators share: how they are registered, and how they choose an algorithm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from ..compat.lowering import lower_as_collective
+from ..triton_kernels.products import Epilogue
 
 _library = torch.library.Library("tpbackend", "DEF")
 
 # The last arguments of every operator. Inductor takes the very last for the name of the group.
 COMMON_ARGUMENTS = "str kernels, float timeout_s, int ranks, str group"
+# `epilogue` holds a row scale, a column scale and an addend for each product, or nothing if there are none.
+EPILOGUE_ARGUMENTS = "Tensor?[] epilogue, ScalarType dtype, bool fast_accumulation"
+
+Optionals = Sequence[torch.Tensor | None]
+
+
+def epilogue_of(tensors: Optionals, dtype: torch.dtype, fast_accumulation: bool, index: int = 0) -> Epilogue:
+    row_scale, column_scale, addend = tensors[3 * index : 3 * index + 3] or (None, None, None)
+    return Epilogue(dtype, row_scale, column_scale, addend, fast_accumulation)
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

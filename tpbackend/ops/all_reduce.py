@@ -1,0 +1,57 @@
+"""`matmul_all_reduce`: reduce the partial products over the ranks. Every rank gets the same bits.
+
+Each input is `[m, k]`, with a `k` of its own, and the result is `[m, n]`.
+"""
+
+import torch
+
+from ..compat.distributed import c10d
+from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
+from .partial import PRODUCT_ARGUMENTS, Partial, reduced
+
+
+def _run(
+    inputs: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    epilogue: Optionals,
+    dtype: torch.dtype,
+    fast_accumulation: bool,
+    keep: bool,
+    reduction: str,
+    kernels: str,
+    timeout_s: float,
+    ranks: int,
+    group: str,
+) -> list[torch.Tensor]:
+    partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
+    m, n = partial.shape
+
+    def collective(product: torch.Tensor) -> torch.Tensor:
+        total = product.clone() if keep else product
+        return total if ranks == 1 or m * n == 0 else c10d.wait_tensor(c10d.all_reduce_(total, reduction, group))
+
+    call = f"matmul_all_reduce ({reduction}) of {[m, n]} {dtype} in group {group!r}"
+    results = None
+    match m * n and choose(kernels, partial.device, ranks):
+        case Algorithm.TRITON:
+            raise NotImplementedError("matmul_all_reduce has no kernel")
+        case Algorithm.HOST:
+            results = partial.on_host(lambda products, _: reduced(products, reduction), group, call, timeout_s)
+    return results or partial.plainly(collective)
+
+
+def _fake(
+    inputs: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    epilogue: Optionals,
+    dtype: torch.dtype,
+    fast_accumulation: bool,
+    keep: bool,
+    *settings: object,
+) -> list[torch.Tensor]:
+    return [inputs[0].new_empty(inputs[0].shape[0], weights[0].shape[1], dtype=dtype) for _ in range(1 + keep)]
+
+
+MATMUL_ALL_REDUCE = define(
+    f"matmul_all_reduce({PRODUCT_ARGUMENTS}, str reduction, {COMMON_ARGUMENTS}) -> Tensor[]", _run, _fake
+)
