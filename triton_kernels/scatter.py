@@ -9,7 +9,7 @@ import torch
 from . import operands, tuning
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
-from .products import Terms
+from .products import Epilogue, Terms
 from .scatter_kernels import await_slots, scatter_matmul, sum_pulled, sum_pushed
 from .state import ARRIVED, Call
 from .steps import Await, Branch, Copy, Multiply, Step, run
@@ -59,10 +59,28 @@ class Problem(NamedTuple):
         return self.m * self.vectors * 16, ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
 
 
-def _matmul(
-    chip: Chip, tile: Tile, call: Call, terms: Terms, partial: torch.Tensor, order: tuple[int, int, int], push: bool
+def matmul_tile(chip: Chip, operand: torch.dtype, epilogue: Epilogue, m: int, n: int) -> Tile:
+    """The tile for `matmul_launch`. It depends on no depth, scale or addend, since those may differ between ranks."""
+    return tuning.choose_tile(chip, operand.itemsize, m, (n,))
+
+
+def matmul_launch(
+    chip: Chip,
+    tile: Tile,
+    call: Call,
+    terms: Terms,
+    epilogue: Epilogue,
+    partial: torch.Tensor,
+    order: tuple[int, int, int],
+    push: bool,
+    kept: torch.Tensor | None = None,
 ) -> Launch:
-    """`order` is the kernel's `first_block`, `hands` and `group`."""
+    """Write the product to `partial`, and to `kept`. `order` is the kernel's `first_block`, `hands` and `group`."""
+    if kept is not None or epilogue != Epilogue(terms[0][0].dtype):
+        raise NotImplementedError("the kernels take only plain products")
+    if len(terms) > MAX_OPERANDS:
+        lefts, rights = zip(*terms[MAX_OPERANDS - 1 :], strict=True)
+        terms = [*terms[: MAX_OPERANDS - 1], (torch.cat(lefts, dim=1), torch.cat(rights, dim=0))]
     (m, n), weights = partial.shape, [b for _, b in terms]
     blocks, columns = ceil_div(m, tile.m), ceil_div(n, tile.n)
     left = [describe(operands.aligned(a), tile.m, tile.k) for a, _ in terms]
@@ -106,7 +124,7 @@ def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms
     lanes = 16 // problem.dtype.itemsize
     partial = call.slot.view(problem.dtype).as_strided((problem.m, problem.n), (problem.vectors * lanes, 1))
     return [
-        _matmul(chip, tile, call, terms, partial, order, push=False),
+        matmul_launch(chip, tile, call, terms, Epilogue(problem.dtype), partial, order, push=False),
         total.after((call.state, out, out.stride(0) // lanes, call.rank, call.signature, call.timeout_ns)),
     ]
 
@@ -134,7 +152,7 @@ def _push_tiles(
     first = (call.rank + 1) * problem.inner // tile.m % blocks
     group = max(min(problem.inner // tile.m, ceil_div(chip.multiprocessors, columns)), ceil_div(blocks, _COUNTERS))
     yield Branch.FORK
-    yield _matmul(chip, tile, call, terms, partial, (first, 1, group), push=True)
+    yield matmul_launch(chip, tile, call, terms, Epilogue(problem.dtype), partial, (first, 1, group), push=True)
     for counter, position in enumerate(range(0, blocks, group)):
         start, height = (first + position) % blocks, min(group, blocks - position)
         yield Await(call.address(ARRIVED.value + counter), height * columns)
@@ -190,9 +208,6 @@ def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, 
 
 def matmul_reduce_scatter(call: Call, tile: Tile, problem: Problem, terms: Terms) -> torch.Tensor:
     """This rank's rows of `sum(a @ b)` over the terms and the ranks. Nothing may be empty."""
-    if len(terms) > MAX_OPERANDS:
-        inputs, weights = zip(*terms[MAX_OPERANDS - 1 :], strict=True)
-        terms = [*terms[: MAX_OPERANDS - 1], (torch.cat(inputs, dim=1), torch.cat(weights, dim=0))]
     like = terms[0][0]
     chip = chip_of(like.device)
     out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like)
