@@ -14,6 +14,7 @@ from .state import (
     DONE,
     EPOCH,
     INBOXES,
+    MATMULS_DONE,
     MAX_RANKS,
     OUTBOXES,
     READERS_DONE,
@@ -52,6 +53,11 @@ def slot_address(turn: Turn, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def slot(turn: Turn, rank: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(slot_address(turn, rank).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
 def _fail_where(failed: tl.tensor, turn: Turn, fault: tl.constexpr) -> None:
     ptx.trap_where(failed, turn.state + RECORD, tl.arange(0, MAX_RANKS), turn.signature * 256 + fault)
 
@@ -84,6 +90,26 @@ def await_announcements(turn: Turn) -> None:
     _fail_where(seen < least, turn, ABSENT)
     _fail_where((seen >= least) & (seen != least + turn.signature), turn, DIFFERENT_CALL)
     tl.debug_barrier()
+
+
+@triton.jit
+def meet(turn: Turn) -> None:
+    """Announce the call from the first program, and wait in every program until all ranks have."""
+    if tl.program_id(0) == 0:
+        # A peer that is still in the previous call must not see this one's announcement.
+        await_free_slot(turn)
+        announce(turn)
+    await_announcements(turn)
+
+
+@triton.jit
+def exchange(turn: Turn, flag: tl.tensor) -> None:
+    """Raise a flag at every rank, and wait until every rank has raised it here.
+
+    The release and the acquires pair up at system scope, so what any rank wrote to its slot before may be read after.
+    """
+    ptx.release(turn.outboxes + flag, turn.epoch)
+    await_all(turn, flag, turn.epoch)
 
 
 @triton.jit
@@ -124,3 +150,21 @@ def finish(turn: Turn) -> None:
     tl.store(turn.state + STAGED, 0)
     tl.store(turn.state + READERS_DONE, 0)
     tl.store(turn.state + EPOCH, turn.epoch)
+
+
+@triton.jit
+def leave(state: tl.tensor) -> None:
+    """`finish`, for a program that has waited for no peer."""
+    finish(begin(state, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)))
+
+
+@triton.jit
+def end_gather(state: tl.tensor, counters: tl.tensor, by_engine: tl.constexpr, hopper: tl.constexpr) -> None:
+    """End each program of a matmul that follows `gather_rows`, which raised this many counters."""
+    if is_last(state + MATMULS_DONE, tl.num_programs(0)):
+        # Whatever follows waits for this kernel alone, so this kernel must not end before the other.
+        ptx.await_previous_kernel(hopper)
+        tl.store(state + MATMULS_DONE, 0)
+        clear_counters(state, 1 if by_engine else counters)
+        if by_engine:  # some tile has waited for the last copy
+            leave(state)

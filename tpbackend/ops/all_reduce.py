@@ -6,8 +6,29 @@ Each input is `[m, k]`, with a `k` of its own, and the result is `[m, n]`.
 import torch
 
 from ..compat.distributed import c10d
+from ..runtime.faults import sign
+from ..runtime.groups import workspace_for
+from ..runtime.workspace import KernelWorkspace
+from ..triton_kernels.collect import Problem, matmul_collect
+from ..triton_kernels.launch import chip_of
+from ..triton_kernels.scatter import matmul_tile
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
+
+
+def collect_in_triton(
+    partial: Partial, problem: Problem, group: str, call: str, timeout_s: float, *, side_by_side: bool = False
+) -> list[torch.Tensor] | None:
+    """Reduce or gather the partial products, or return None if the group has no workspace."""
+    chip, terms = chip_of(partial.device), partial.nonempty_terms()
+    tile = matmul_tile(chip, terms[0][0].dtype, partial.epilogue, problem.slice_rows(), problem.n)
+    # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
+    call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
+    workspace = workspace_for(KernelWorkspace, group, partial.device, *problem.requirements(tile), call, timeout_s)
+    if workspace is None:
+        return None
+    operands = (tile, problem, terms, partial.epilogue, partial.keep, side_by_side)
+    return workspace.run(matmul_collect, sign(call), timeout_s, *operands)
 
 
 def _run(
@@ -34,7 +55,7 @@ def _run(
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
-            raise NotImplementedError("matmul_all_reduce has no kernel")
+            results = collect_in_triton(partial, Problem(ranks, m, n, dtype, reduction), group, call, timeout_s)
         case Algorithm.HOST:
             results = partial.on_host(lambda products, _: reduced(products, reduction), group, call, timeout_s)
     return results or partial.plainly(collective)

@@ -6,6 +6,8 @@ Each input is `[m, k]`, with a `k` of its own. The result is `[m, ranks * n]` if
 import torch
 
 from ..compat import distributed
+from ..triton_kernels.collect import Problem
+from .all_reduce import collect_in_triton
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
 from .partial import PRODUCT_ARGUMENTS, Partial
 
@@ -36,7 +38,8 @@ def _run(
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
-            raise NotImplementedError("matmul_all_gather has no kernel")
+            problem = Problem(ranks, m, n, dtype, reduction=None)
+            results = collect_in_triton(partial, problem, group, call, timeout_s, side_by_side=side_by_side)
         case Algorithm.HOST:
             results = partial.on_host(
                 lambda products, _: torch.cat(products, int(side_by_side)), group, call, timeout_s
