@@ -17,6 +17,15 @@ if not inductor.OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= i
     warnings.warn(f"tpbackend is tested with torch 2.11 to 2.16, not {torch.__version__}", stacklevel=1)
 
 
+def configure(options: Mapping[str, Any] | None, **defaults: Any) -> tuple[Pipeline, dict[str, Any]]:
+    """The pipeline that these options ask for, and those of them that are Inductor's."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"options must map names to values, not be {options!r}")
+    available, given = discover(), {**defaults, **(options or {})}
+    ours, rest = parse(given, [found.rewrite.name for found in available], inductor.option_names())
+    return Pipeline(ours, available), rest
+
+
 class Backend:
     __name__ = "tpbackend"
 
@@ -32,14 +41,12 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        available = discover()
-        ours, rest = parse(options or {}, [found.rewrite.name for found in available], inductor.option_names())
+        pipeline, rest = configure(options)
         compiler = inductor.Inductor(rest.pop("mode", mode), rest)
-        pipeline = Pipeline(ours, available)
-        if ours.codegen == "eager":
+        if pipeline.options.codegen == "eager":
             return inductor.compile_eagerly(module, inputs, pipeline)
         self._used_cuda_graphs |= compiler.uses_cuda_graphs
-        return compiler.compile(module, inputs, pipeline, pipeline.cache_key(), communicates)
+        return inductor.compile_with(module, inputs, compiler.settings(pipeline, pipeline.cache_key(), communicates))
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

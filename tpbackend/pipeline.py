@@ -29,6 +29,8 @@ def communicates(graph: fx.Graph) -> bool:
 class Pipeline:
     options: Options
     available: list[Found]
+    # Set for a graph that comes from the user. Otherwise aot_autograd has made it, and says which it is.
+    phase: str | None = None
 
     @property
     def passes(self) -> list[Found]:
@@ -44,16 +46,22 @@ class Pipeline:
         return hashlib.sha256(repr((self.options, settings, sources)).encode()).hexdigest()
 
     def __call__(self, graph: fx.Graph) -> None:
-        phase, ledger = inductor.current_phase(), Ledger()
+        phase, ledger = self.phase or inductor.current_phase(), Ledger()
         for collective in collectives(graph):
             ledger.enter(collective)
         verifier = Verifier(graph) if self.options.verify else None
+        ahead_of_time = inductor.compiling_ahead_of_time()
         for stage in Stage:
             if stage is Stage.MUTATE and self.options.strict:
                 _refuse_unfused(graph, phase, ledger)
             for found in self.passes:
-                if found.rewrite.stage is stage:
+                if found.rewrite.stage is stage and not (ahead_of_time and _is_our_fusion(found)):
                     self._apply(found, graph, phase, ledger, verifier)
+            if stage is Stage.FUSE and ahead_of_time:
+                for collective in filter(beside_matmul, collectives(graph)):
+                    ledger.enter(collective).notes.append(
+                        "AOTInductor cannot call the fused operators, which need Python"
+                    )
         if self.options.codegen == "inductor":
             copy_shared_inputs(graph)
         made = ledger.close(phase)
@@ -61,17 +69,26 @@ class Pipeline:
             log.info("%s", decision)
         report.record(made)
 
+    def _functional_for(self) -> str | None:
+        if self.options.codegen != "inductor":
+            return None
+        # Inductor will trace a user's graph again, and aot_autograd refuses collectives that work in place.
+        return "tracing" if self.phase else inductor.needs_functional_graph()
+
     def _apply(self, found: Found, graph: fx.Graph, phase: str, ledger: Ledger, verifier: Verifier | None) -> None:
         rewrite, start = found.rewrite, time.perf_counter()
         culprit = f"pass {rewrite.name!r} of package {found.origin!r}"
-        functional_for = inductor.needs_functional_graph() if self.options.codegen == "inductor" else None
         try:
-            rewrite.apply(graph, Context(self.options, phase, functional_for, rewrite.name, ledger))
+            rewrite.apply(graph, Context(self.options, phase, self._functional_for(), rewrite.name, ledger))
         except Exception as error:
             raise RuntimeError(f"{culprit} failed on the {phase} graph: {error!r}") from error
         log.debug("%s took %.1f ms on the %s graph", rewrite.name, (time.perf_counter() - start) * 1000, phase)
         if verifier and (faults := verifier.new_faults(functional=rewrite.stage < Stage.MUTATE)):
             raise RuntimeError(f"{culprit} broke the {phase} graph: {'; '.join(faults)}")
+
+
+def _is_our_fusion(found: Found) -> bool:
+    return found.rewrite.stage is Stage.FUSE and found.origin == "tpbackend"
 
 
 def _slots(rewrite: object) -> dict[str, object]:

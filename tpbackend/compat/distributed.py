@@ -7,8 +7,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives  # registers the operators' fake kernels
 from torch._C._distributed_c10d import _resolve_process_group
+from torch._ops import OpOverload
 
 c10d: Any = torch.ops._c10d_functional
+
+
+def functional_form(target: object) -> Any:
+    """For a collective that writes to an argument, the one that returns a new tensor. None for any other target."""
+    if not (isinstance(target, OpOverload) and target.namespace == "_c10d_functional" and target._schema.is_mutable):
+        return None
+    return getattr(c10d, target._opname.removesuffix("_out").removesuffix("_")).default
 
 
 def resolve_group(name: str) -> dist.ProcessGroup:

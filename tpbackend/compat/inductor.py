@@ -1,6 +1,8 @@
 """Inductor and aot_autograd."""
 
 import dataclasses
+import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +12,7 @@ from torch import fx
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 
@@ -44,7 +47,12 @@ def current_phase() -> str:
     return next((phase for phase in ("backward", "forward") if phase in name), "inference")
 
 
-@dataclasses.dataclass
+def compiling_ahead_of_time() -> bool:
+    """Whether AOTInductor is at work, whose products run without Python."""
+    return bool(V.aot_compilation)
+
+
+@dataclasses.dataclass(eq=False)
 class _Chained(CustomGraphPass):
     """The user's own passes for one of Inductor's hooks, then ours."""
 
@@ -60,6 +68,12 @@ class _Chained(CustomGraphPass):
                 their(graph)
         self.ours(graph)
 
+    def __eq__(self, other: object) -> bool:
+        """`torch.compile` shares compiled code between layers only if their options are equal."""
+        if not isinstance(other, _Chained) or self.key is None:
+            return self is other
+        return (self.theirs, self.key) == (other.theirs, other.key)
+
     def uuid(self) -> Any:
         keys = [self.key, *(their.uuid() if hasattr(their, "uuid") else None for their in self.theirs)]
         return tuple(keys) if all(keys) else None  # None turns the cache off
@@ -68,47 +82,72 @@ class _Chained(CustomGraphPass):
         return self  # Inductor copies its configuration to log it, and plugins need not be copyable
 
 
+def _users_passes(setting: Any) -> list[Any]:
+    """Without ours, which are among Inductor's settings already if the user has put `inductor_configs` there."""
+    if isinstance(setting, _Chained):
+        return list(setting.theirs)
+    if isinstance(setting, list | tuple):
+        return [each for entry in setting for each in _users_passes(entry)]
+    return [setting] if setting else []
+
+
+class _PaddingPause(threading.local):
+    """Each rank pads matmuls by its own timings, so ranks would differ in what they can fuse.
+
+    Inductor pads between its two hooks on the joint graph, the first graph to show DTensor's collectives.
+    """
+
+    paused = False
+
+    def __init__(self, communicates: Callable[[fx.Graph], bool]) -> None:
+        self.communicates = communicates
+
+    def begin(self, joint: fx.Graph) -> None:
+        if config.shape_padding and self.communicates(joint):
+            self.paused, config.shape_padding = True, False
+
+    def end(self, joint: fx.Graph) -> None:
+        if self.paused:
+            self.paused, config.shape_padding = False, True
+
+
 class Inductor:
     """Inductor with a mode and options, which it checks as `torch.compile` does."""
 
     def __init__(self, mode: str | None, options: Mapping[str, Any]) -> None:
         self._wrapper = torch._TorchCompileInductorWrapper(mode, dict(options), None)
 
-    def _chain(self, hook: str, ours: Callable[[fx.Graph], None], key: str | None) -> _Chained:
-        theirs = self._setting(hook)
-        return _Chained(theirs if isinstance(theirs, list | tuple) else [theirs] if theirs else [], ours, key)
-
     def _setting(self, name: str) -> Any:
         return self._wrapper.config.get(name, getattr(config, name))
 
-    def compile(
-        self,
-        module: fx.GraphModule,
-        inputs: Sequence[Any],
-        rewrite: Callable[[fx.Graph], None],
-        key: str | None,
-        communicates: Callable[[fx.Graph], bool],
-    ) -> Callable[..., Any]:
-        from torch._inductor.compile_fx import compile_fx
-
-        def stop_padding(joint: fx.Graph) -> None:
-            # Each rank pads by its own timings, so ranks would differ in what they can fuse. Only the joint graph
-            # shows DTensor's collectives. The setting is among the patches, whose end restores it.
-            if communicates(joint):
-                config.shape_padding = False
-
-        patches = {
+    def settings(
+        self, rewrite: Callable[[fx.Graph], None], key: str | None, communicates: Callable[[fx.Graph], bool]
+    ) -> dict[str, Any]:
+        """The mode and options, and the settings under which Inductor calls `rewrite` on each graph."""
+        if not self._setting("use_post_grad_passes"):
+            warnings.warn("tpbackend's passes cannot run while Inductor's use_post_grad_passes is off", stacklevel=1)
+        pause = _PaddingPause(communicates)
+        hooks = {
+            "joint_custom_pre_pass": pause.begin,
+            "joint_custom_post_pass": pause.end,
+            "post_grad_custom_post_pass": rewrite,
+        }
+        return {
             **self._wrapper.config,
-            "joint_custom_pre_pass": self._chain("joint_custom_pre_pass", stop_padding, key),
-            "post_grad_custom_post_pass": self._chain("post_grad_custom_post_pass", rewrite, key),
-            "shape_padding": self._setting("shape_padding"),
+            **{hook: _Chained(_users_passes(self._setting(hook)), ours, key) for hook, ours in hooks.items()},
+            "shape_padding": self._setting("shape_padding"),  # so that it is restored even if a compilation fails
             "_micro_pipeline_tp": False,
         }
-        return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
 
     @property
     def uses_cuda_graphs(self) -> bool:
         return bool(self._wrapper.config.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def compile_with(module: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=settings)  # type: ignore[return-value]
 
 
 def reset_cuda_graphs() -> None:

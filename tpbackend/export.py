@@ -1,0 +1,48 @@
+"""The pipeline without `torch.compile(backend="tpbackend")`. PyTorch is imported only once a function is called."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import fx
+
+
+def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The settings under which Inductor runs tpbackend's passes, for callers that drive Inductor themselves.
+
+    `options` are the backend's, Inductor's own included. Custom passes that are among them, or in Inductor's
+    configuration at the time of this call, run before tpbackend's.
+    """
+    from .backend import configure
+    from .compat.inductor import Inductor
+    from .pipeline import communicates
+
+    pipeline, rest = configure(options, codegen="inductor")
+    if pipeline.options.codegen != "inductor":
+        raise ValueError("inductor_configs cannot take codegen='eager', since Inductor generates the code")
+    return Inductor(rest.pop("mode", None), rest).settings(pipeline, pipeline.cache_key(), communicates)
+
+
+def optimize(graph_module: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
+    """Run the passes on a graph from `make_fx` or `torch.export`, or on one half of a partitioned joint graph.
+
+    Returns a new module, which is called like `graph_module` and shares its parameters and buffers. Autograd cannot
+    differentiate it. With `codegen="inductor"` it stays functional, so that Inductor can compile it afterwards.
+    """
+    from . import standalone
+    from .backend import configure
+
+    pipeline, rest = configure(options, codegen="eager")
+    if rest:
+        raise ValueError(
+            f"option {next(iter(rest))!r} is Inductor's, which optimize does not run; see inductor_configs"
+        )
+    module = standalone.prepared(graph_module)
+    pipeline = dataclasses.replace(pipeline, phase=standalone.phase_of(module.graph))
+    for each in standalone.graph_modules(module):
+        pipeline(each.graph)
+        each.recompile()
+    return module
