@@ -93,7 +93,9 @@ def _traced_function(arguments):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"tracing_mode": "fake"}, {"tracing_mode": "symbolic"}, {"pre_dispatch": True}], ids=str
+    "arguments",
+    [{}, {"tracing_mode": "fake"}, {"tracing_mode": "symbolic"}, {"tracing_mode": "fake", "pre_dispatch": True}],
+    ids=str,
 )
 def test_optimizes_a_graph_from_make_fx(ranks, arguments):
     assert ranks(2).run(_traced_function, arguments) == [["fused"] * 2] * 2
