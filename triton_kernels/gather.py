@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from . import operands, tuning
-from .gather_kernels import gather_matmul, gather_rows
+from .gather_kernels import end_gather, gather_matmul, gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
+from .products import Epilogue, multiply
 from .state import ARRIVED, BLOCK_COUNTERS, Call
 from .steps import Branch, Copy, Step, Write, run
 from .tuning import Tile
@@ -32,6 +33,7 @@ def _outline(
     shape: tuple[int, ...],
     widths: tuple[int, ...],
     dtype: torch.dtype,
+    result: torch.dtype,
 ) -> tuple[Launch, Launch]:
     """The two launches, with only their last arguments, which follow from the shapes."""
     outer, ranks, inner, k = shape
@@ -60,7 +62,7 @@ def _outline(
         min(chip.multiprocessors, ceil_div(m, tile.m) * columns),
         (m, rank * inner, second_from, third_from, columns, steps, part_shift, group),
         (by_engine, chip.hopper),
-        tuning.matmul_build(chip, tile, dtype.itemsize, early=not by_engine),
+        tuning.matmul_build(chip, tile, dtype.itemsize, early=not by_engine, staged=result.itemsize),
     )
     return rows, matmul
 
@@ -86,38 +88,67 @@ def plan(
     call: Call,
     outer: int,
     shard: torch.Tensor,
-    weights: Sequence[torch.Tensor],
     gathered: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    epilogues: Sequence[Epilogue],
     products: Sequence[torch.Tensor],
 ) -> list[Step]:
     inner, k, dtype = shard.shape[0] // outer, shard.shape[1], shard.dtype
     by_engine = tuning.uses_copy_engine(chip, call.fast_link, inner * k * dtype.itemsize)
-    widths = tuple([weight.shape[1] for weight in weights])
-    rows, matmul = _outline(chip, tile, by_engine, call.rank, (outer, call.ranks, inner, k), widths, dtype)
+    shape, widths = (outer, call.ranks, inner, k), tuple([weight.shape[1] for weight in weights])
+    result = epilogues[0].dtype if weights else dtype
+    rows, matmul = _outline(chip, tile, by_engine, call.rank, shape, widths or (1,), dtype, result)
     rows = rows.after((call.state, shard.data_ptr(), gathered.data_ptr(), call.signature, call.timeout_ns))
+    pulls = [Branch.FORK, *_pulls(call, outer, inner, gathered)] if by_engine else []
+    join = [Branch.JOIN] * by_engine
+    if not weights:
+        counters = ceil_div(len(gathered), tile.m) * BLOCK_COUNTERS.value
+        return [rows, *pulls, *join, Launch(end_gather, 1, (call.state, counters), (by_engine,), rows.build)]
     right, transposed = operands.describe_weights(weights, tile.k, tile.n)
     outputs = operands.three([describe(product, tile.m, tile.n // 2) for product in products])
-    matmul = matmul.after(
-        (call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *outputs),
-        (tile.m, tile.n, tile.k, transposed, operands.precision(dtype)),
+    vectors, vector_dtypes = operands.describe_epilogues(epilogues, gathered.shape[0], widths)
+    precision = operands.precision(dtype, operands.is_promoted(dtype, epilogues[0]))
+    matmul = Launch(
+        gather_matmul,
+        matmul.programs,
+        (call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *outputs, *vectors, *matmul.arguments),
+        (tile.m, tile.n, tile.k, transposed, precision, *matmul.constants),
+        matmul.build,
+        (weights[0].dtype, result, *vector_dtypes),
     )
-    if by_engine:
-        return [rows, Branch.FORK, *_pulls(call, outer, inner, gathered), matmul, Branch.JOIN]
-    return [rows, matmul]
+    return [rows, *pulls, matmul, *join]
+
+
+def _fusable(chip: Chip, shard: torch.Tensor, weights: Sequence[torch.Tensor], epilogues: Sequence[Epilogue]) -> int:
+    """How many of the first weights one launch takes. An uneven split can leave a weight with no columns."""
+    if not (weights and chip.multiplies(shard.dtype) and chip.multiplies(weights[0].dtype)):
+        return 0
+    for index, (weight, epilogue) in enumerate(zip(weights[:MAX_OPERANDS], epilogues, strict=False)):
+        if weight.dtype != weights[0].dtype or not weight.shape[1] or epilogue.dtype.itemsize == 1:
+            return index
+        if epilogue.addend is not None and len(epilogue.addend) > 1:
+            return index
+    return min(len(weights), MAX_OPERANDS)
 
 
 def all_gather_matmul(
-    call: Call, shard: torch.Tensor, weights: Sequence[torch.Tensor]
+    call: Call, shard: torch.Tensor, weights: Sequence[torch.Tensor], epilogues: Sequence[Epilogue]
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Gather `[outer, inner, k]` shards into a matrix, and multiply it by each weight. Nothing may be empty."""
+    """Gather `[outer, inner, k]` shards, which may not be empty, into a matrix, and multiply it by each weight.
+
+    The epilogues agree in their dtype and accumulation. Peers see only the slot, which no weight or epilogue affects.
+    """
     outer, inner, k = shard.shape
     m, device = outer * call.ranks * inner, shard.device
     chip = chip_of(device)
-    first, rest = weights[:MAX_OPERANDS], weights[MAX_OPERANDS:]
-    widths = tuple(weight.shape[1] for weight in first)
+    count = _fusable(chip, shard, weights, epilogues)
+    widths = tuple([weight.shape[1] for weight in weights[:count]])
     rows = operands.packed(shard.flatten(0, 1))
     gathered = operands.empty_matrix(m, k, shard)
-    products = [operands.empty_matrix(m, width, shard) for width in widths]
-    tile = tuning.choose_tile(chip, shard.itemsize, m, widths)
-    run(plan(chip, tile, call, outer, rows, first, gathered, products), device, shard.dtype, call.stream)
-    return gathered, [product.contiguous() for product in products] + [gathered @ weight for weight in rest]
+    products = [operands.empty_matrix(m, width, shard, epilogues[0].dtype) for width in widths]
+    promoted = count > 0 and operands.is_promoted(shard.dtype, epilogues[0])
+    tile = tuning.choose_tile(chip, shard.itemsize, m, widths, promoted)
+    steps = plan(chip, tile, call, outer, rows, gathered, weights[:count], epilogues[:count], products)
+    run(steps, device, shard.dtype, call.stream)
+    rest = [multiply([(gathered, weights[index])], epilogues[index]) for index in range(count, len(weights))]
+    return gathered, [product.contiguous() for product in products] + rest

@@ -129,6 +129,14 @@ def gather_rows(
 
 
 @triton.jit
+def end_gather(state: tl.tensor, counters: tl.int32, by_engine: tl.constexpr) -> None:
+    """The last step, once all rows have arrived. It is a kernel of its own where `gather_matmul` does not run."""
+    flags.clear_counters(state, counters)
+    if by_engine:
+        flags.finish(flags.begin(state, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)))
+
+
+@triton.jit
 def gather_matmul(
     state: tl.tensor,
     a: tl.tensor_descriptor,
@@ -138,6 +146,9 @@ def gather_matmul(
     c0: tl.tensor_descriptor,
     c1: tl.tensor_descriptor | None,
     c2: tl.tensor_descriptor | None,
+    row_scales: tl.tuple | None,
+    column_scales: tl.tuple | None,
+    biases: tl.tuple | None,
     m: tl.int32,
     own_row: tl.int32,
     second_from: tl.int32,
@@ -182,12 +193,11 @@ def gather_matmul(
             arrived_row = row + tl.minimum(latest, 0)
             total = tiles.step(total, a, b, arrived_row, b_column * block_n, k * block_k, transposed, precision)
         c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
-        tiles.store(c, row, c_column * block_n, total)
+        which = (column >= second_from).to(tl.int32) + (column >= third_from).to(tl.int32)
+        tiles.store(c, row, c_column * block_n, total, row_scales, column_scales, biases, which)
 
     if flags.is_last(state + MATMULS_DONE, tl.num_programs(0)):
         # Whatever follows waits for this kernel alone, so this kernel must not end before the other.
         ptx.await_previous_kernel(hopper)
         tl.store(state + MATMULS_DONE, 0)
-        flags.clear_counters(state, 1 if by_engine else blocks * BLOCK_COUNTERS)
-        if by_engine:  # some tile has waited for the last copy
-            flags.finish(flags.begin(state, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)))
+        end_gather(state, 1 if by_engine else blocks * BLOCK_COUNTERS, by_engine)  # a tile has waited for the last copy

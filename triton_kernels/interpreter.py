@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language import core  # noqa: F401 - `_patch_lang` patches the modules that it finds among our globals
 from triton.runtime import interpreter
@@ -67,9 +68,17 @@ def await_count(counter: tl.tensor, count: tl.tensor, scope: str, hopper: bool) 
     return count
 
 
+def _widened(x: tl.tensor) -> np.ndarray:
+    if not x.dtype.is_fp8():
+        return _values(x.to(tl.float32))
+    # The interpreter's own cast knows no NaN of float8.
+    dtype = torch.float8_e5m2 if x.dtype.is_fp8e5() else torch.float8_e4m3fn
+    return torch.from_numpy(_values(x)).view(dtype).float().numpy()
+
+
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: str) -> tl.tensor:
     # The interpreter's own dot multiplies the bit patterns of bfloat16.
-    return _like(total, _values(total) + _values(a.to(tl.float32)) @ _values(b.to(tl.float32)), tl.float32)
+    return _like(total, _values(total) + _widened(a) @ _widened(b), tl.float32)
 
 
 def round_to(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:

@@ -10,6 +10,11 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .products import FLOAT8
+
+# What a matmul leaves for the small kernel on its SM, with the kilobyte that CUDA reserves for each program.
+COMPANION_SHARED_BYTES = 1536
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -26,6 +31,10 @@ class Chip(NamedTuple):
     def hopper(self) -> bool:
         """Whether it has TMA and can start a kernel before the previous one ends, as Hopper and later do."""
         return self.capability >= 90
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether our matmul takes such operands. Before Hopper, Triton cannot promote float8 sums to float32."""
+        return dtype.itemsize > 1 or (dtype in FLOAT8 and (self.hopper or self.capability == 0))
 
 
 # Three programs, so that the interpreter exercises the loops and counters of a grid.
@@ -56,14 +65,17 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     constants: tuple[Any, ...]  # the kernel's last parameters
     build: Build
+    variant: tuple[Any, ...] = ()  # whatever else the arguments' types depend on, besides the result's dtype
 
     def after(self, arguments: tuple[Any, ...], constants: tuple[Any, ...] = ()) -> "Launch":
         """The same launch, with these arguments and constants before its own."""
-        return Launch(self.kernel, self.programs, arguments + self.arguments, constants + self.constants, self.build)
+        arguments, constants = arguments + self.arguments, constants + self.constants
+        return Launch(self.kernel, self.programs, arguments, constants, self.build, self.variant)
 
     def compile(self, capability: int) -> CompiledKernel:
         """Build the kernel, which needs no GPU. Sizes are never specialised, so new ones compile nothing."""
-        signature, constants, attributes = {}, {}, {}
+        signature: dict[str, Any] = {}
+        constants, attributes = {}, {}
         for index, (parameter, value) in enumerate(
             zip(self.kernel.params, self.arguments + self.constants, strict=True)
         ):
@@ -72,12 +84,21 @@ class Launch(NamedTuple):
                 constants[parameter.name] = value
             elif isinstance(value, int):
                 signature[parameter.name] = parameter.annotation_type
+            elif isinstance(value, tuple):
+                signature[parameter.name] = tuple((mangle_type(vector), "i32", "i32") for vector, _, _ in value)
             else:
                 signature[parameter.name] = mangle_type(checked(value))
                 if isinstance(value, torch.Tensor):
                     attributes[index,] = [["tt.divisibility", 16]]
         source = ASTSource(self.kernel, signature, constants, attributes)
         return triton.compile(source, GPUTarget("cuda", capability, 32), self.build._asdict())
+
+    def compile_for(self, chip: Chip) -> CompiledKernel:
+        """Give up stages until the kernel fits. What an epilogue needs differs between chips and versions of Triton."""
+        kernel, stages = self.compile(chip.capability), self.build.num_stages
+        if kernel.metadata.shared + COMPANION_SHARED_BYTES <= chip.shared_bytes or stages == 1:
+            return kernel
+        return self._replace(build=self.build._replace(num_stages=stages - 1)).compile_for(chip)
 
 
 class _Descriptor(TensorDescriptor):

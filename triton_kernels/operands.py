@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import ceil_div, describe
+from .products import Epilogue
 
 T = TypeVar("T")
+Vectors = tuple[tuple[torch.Tensor, int, int], ...]  # for each product: a vector, its length and its stride
 
 # Triton 3.6 cannot launch with a tuple of descriptors, so the kernels name three: enough for q, k and v.
 MAX_OPERANDS = 3
@@ -21,9 +23,10 @@ def row_vectors(columns: int, dtype: torch.dtype) -> int:
     return ceil_div(columns * dtype.itemsize, 16)
 
 
-def empty_matrix(rows: int, columns: int, like: torch.Tensor) -> torch.Tensor:
-    padding = -columns % (16 // like.itemsize)
-    return like.new_empty((rows, columns + padding))[:, :columns] if padding else like.new_empty((rows, columns))
+def empty_matrix(rows: int, columns: int, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    padding = -columns % (16 // (dtype or like.dtype).itemsize)
+    matrix = like.new_empty((rows, columns + padding), dtype=dtype)
+    return matrix[:, :columns] if padding else matrix
 
 
 def _is_aligned(matrix: torch.Tensor, dim: int = 0) -> bool:
@@ -48,7 +51,7 @@ def packed(matrix: torch.Tensor) -> torch.Tensor:
 
 def describe_weights(weights: Sequence[torch.Tensor], k: int, n: int) -> tuple[list[TensorDescriptor], bool]:
     """Descriptors of the right operands, and whether they describe the transposes, as `nn.Linear` stores them."""
-    if weights[0].stride(1) == 1:
+    if weights[0].stride(1) == 1 and weights[0].itemsize > 1:  # tensor cores read float8 only along the contraction
         return [describe(aligned(weight), k, n) for weight in weights], False
     usable = [weight if _is_aligned(weight, 1) else _copied(weight.T).T for weight in weights]
     return [describe(weight, n, k, transposed=True) for weight in usable], True
@@ -64,6 +67,38 @@ def block_ends(lengths: tuple[int, ...], block: int) -> tuple[int, ...]:
     return tuple(accumulate(ceil_div(length or 0, block) for length in three(lengths)))
 
 
-def precision(dtype: torch.dtype) -> str:
-    """Triton's name for what PyTorch's TF32 setting asks of a matmul at this moment."""
+def _vectors(matrices: Sequence[torch.Tensor | None], lengths: Sequence[int], dim: int) -> Vectors | None:
+    present = [matrix for matrix in matrices if matrix is not None]
+    if not present:
+        return None
+    dtype = present[0].dtype
+    if dtype.itemsize == 1 or any(matrix.dtype != dtype for matrix in present):
+        return _vectors([matrix if matrix is None else matrix.float() for matrix in matrices], lengths, dim)
+    return tuple(
+        (present[0], 0, 0) if matrix is None else (matrix, length, matrix.stride(dim) if matrix.shape[dim] > 1 else 0)
+        for matrix, length in zip(matrices, lengths, strict=True)
+    )
+
+
+def describe_epilogues(
+    epilogues: Sequence[Epilogue], m: int, widths: Sequence[int]
+) -> tuple[tuple[Vectors | None, ...], tuple[Any, ...]]:
+    """The row scales, column scales and biases that `tiles.store` takes, and their dtypes. Addends must be one row."""
+    _, row_scales, column_scales, biases, _ = zip(*epilogues, strict=True)
+    vectors = (
+        _vectors(row_scales, [m] * len(widths), 0),
+        _vectors(column_scales, widths, 1),
+        _vectors(biases, widths, 1),
+    )
+    return vectors, tuple([each and each[0][0].dtype for each in vectors])
+
+
+def is_promoted(dtype: torch.dtype, epilogue: Epilogue) -> bool:
+    return dtype.itemsize == 1 and not epilogue.fast_accumulation
+
+
+def precision(dtype: torch.dtype, promoted: bool = False) -> str:
+    """What `ptx.multiply` is to do, given PyTorch's TF32 setting at this moment."""
+    if promoted:
+        return "promoted"
     return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

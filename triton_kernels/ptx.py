@@ -169,7 +169,11 @@ def await_previous_kernel(hopper: tl.constexpr) -> None:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision=precision)
+    """`precision` is Triton's, or "promoted": float8 sums leave the tensor cores' short accumulator at each step."""
+    if precision == "promoted":
+        return tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+    else:
+        return tl.dot(a, b, total, input_precision=precision)
 
 
 @triton.jit

@@ -51,17 +51,51 @@ class Problem(NamedTuple):
         width = ceil_div(self.n, count * 256) * 256
         return [self._replace(n=min(width, self.n - start)) for start in range(0, self.n, width)]
 
-    def tile(self, chip: Chip) -> Tile:
-        return tuning.choose_tile(chip, self.dtype.itemsize, self.m, (self.n,))
-
     def requirements(self, tile: Tile) -> tuple[int, int]:
         """The slot's bytes and the flags that a call needs, if this is its first slice."""
         return self.m * self.vectors * 16, ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
 
 
+class Product(NamedTuple):
+    """What this rank computes."""
+
+    terms: Terms
+    epilogue: Epilogue
+    kept: torch.Tensor | None  # gets a copy of the partial product
+
+    def columns(self, start: int, stop: int) -> "Product":
+        def cut(matrix: torch.Tensor | None) -> torch.Tensor | None:
+            return matrix if matrix is None or matrix.shape[1] == 1 else matrix[:, start:stop]
+
+        dtype, row_scale, column_scale, addend, fast_accumulation = self.epilogue
+        epilogue = Epilogue(dtype, row_scale, cut(column_scale), cut(addend), fast_accumulation)
+        return Product([(a, b[:, start:stop]) for a, b in self.terms], epilogue, cut(self.kept))
+
+    @property
+    def plain(self) -> bool:
+        """Whether `torch.mm` computes it."""
+        bare = self.epilogue.addend is None and self.kept is None and not self.epilogue.scaled
+        return bare and self.terms[0][0].dtype == self.epilogue.dtype
+
+
 def matmul_tile(chip: Chip, operand: torch.dtype, epilogue: Epilogue, m: int, n: int) -> Tile:
     """The tile for `matmul_launch`. It depends on no depth, scale or addend, since those may differ between ranks."""
-    return tuning.choose_tile(chip, operand.itemsize, m, (n,))
+    if not chip.multiplies(operand):
+        operand = torch.bfloat16
+    return tuning.choose_tile(chip, operand.itemsize, m, (n,), operands.is_promoted(operand, epilogue))
+
+
+def _fitted(chip: Chip, terms: Terms) -> Terms:
+    """The same sum, in as many terms and such dtypes as a launch takes."""
+    left, right = terms[0][0].dtype, terms[0][1].dtype
+    if left.itemsize == 1:
+        alike = all((a.dtype, b.dtype) == (left, right) for a, b in terms)
+        if not (alike and chip.multiplies(left) and chip.multiplies(right)):
+            terms = [(a.bfloat16(), b.bfloat16()) for a, b in terms]  # which holds every float8 exactly
+    if len(terms) <= MAX_OPERANDS:
+        return terms
+    lefts, rights = zip(*terms[MAX_OPERANDS - 1 :], strict=True)
+    return [*terms[: MAX_OPERANDS - 1], (torch.cat(lefts, dim=1), torch.cat(rights, dim=0))]
 
 
 def matmul_launch(
@@ -76,25 +110,37 @@ def matmul_launch(
     kept: torch.Tensor | None = None,
 ) -> Launch:
     """Write the product to `partial`, and to `kept`. `order` is the kernel's `first_block`, `hands` and `group`."""
-    if kept is not None or epilogue != Epilogue(terms[0][0].dtype):
-        raise NotImplementedError("the kernels take only plain products")
-    if len(terms) > MAX_OPERANDS:
-        lefts, rights = zip(*terms[MAX_OPERANDS - 1 :], strict=True)
-        terms = [*terms[: MAX_OPERANDS - 1], (torch.cat(lefts, dim=1), torch.cat(rights, dim=0))]
-    (m, n), weights = partial.shape, [b for _, b in terms]
-    blocks, columns = ceil_div(m, tile.m), ceil_div(n, tile.n)
+    terms = _fitted(chip, terms)
+    (m, n), weights, dtype = partial.shape, [b for _, b in terms], terms[0][0].dtype
+    blocks, columns, half = ceil_div(m, tile.m), ceil_div(n, tile.n), (tile.m, tile.n // 2)
     left = [describe(operands.aligned(a), tile.m, tile.k) for a, _ in terms]
     right, transposed = operands.describe_weights(weights, tile.k, tile.n)
-    ends = operands.block_ends(tuple(weight.shape[0] for weight in weights), tile.k)
+    ends = operands.block_ends(tuple([weight.shape[0] for weight in weights]), tile.k)
+    addend, staged = None, partial.itemsize
+    if epilogue.addend is not None and len(epilogue.addend) > 1:
+        addend = epilogue.addend if epilogue.addend.itemsize in (2, 4) else epilogue.addend.float()
+        addend, staged = operands.aligned(addend.expand(m, n)), staged + addend.itemsize
+        epilogue = epilogue._replace(addend=None)
+    vectors, vector_dtypes = operands.describe_epilogues([epilogue], m, [n])
+    matrices = [matrix if matrix is None else describe(matrix, *half) for matrix in (partial, kept, addend)]
+    precision = operands.precision(dtype, operands.is_promoted(dtype, epilogue))
     return Launch(
         scatter_matmul,
         min(chip.multiprocessors, blocks * columns),
         (
-            *(call.state, *operands.three(left), *operands.three(right), describe(partial, tile.m, tile.n // 2)),
+            *(call.state, *operands.three(left), *operands.three(right), *matrices, *vectors),
             *(blocks, columns, *ends, *order, call.signature, call.timeout_ns),
         ),
-        (tile.m, tile.n, tile.k, transposed, operands.precision(partial.dtype), push, chip.hopper),
-        tuning.matmul_build(chip, tile, partial.itemsize, early=False),
+        (tile.m, tile.n, tile.k, transposed, precision, push, chip.hopper),
+        tuning.matmul_build(chip, tile, dtype.itemsize, early=False, staged=staged),
+        (
+            dtype,
+            weights[0].dtype,
+            partial.dtype,
+            kept is None,
+            None if addend is None else addend.dtype,
+            *vector_dtypes,
+        ),
     )
 
 
@@ -118,13 +164,13 @@ def _outline_pull(chip: Chip, tile: Tile, problem: Problem) -> tuple[tuple[int, 
     )
 
 
-def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, out: torch.Tensor) -> list[Step]:
+def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, out: torch.Tensor) -> list[Step]:
     """Compute all ranks' rows at the same pace, since a rank can sum a tile only once every rank has computed it."""
     order, total = _outline_pull(chip, tile, problem)
     lanes = 16 // problem.dtype.itemsize
     partial = call.slot.view(problem.dtype).as_strided((problem.m, problem.n), (problem.vectors * lanes, 1))
     return [
-        matmul_launch(chip, tile, call, terms, Epilogue(problem.dtype), partial, order, push=False),
+        matmul_launch(chip, tile, call, product.terms, product.epilogue, partial, order, push=False, kept=product.kept),
         total.after((call.state, out, out.stride(0) // lanes, call.rank, call.signature, call.timeout_ns)),
     ]
 
@@ -145,14 +191,16 @@ def _sends(call: Call, problem: Problem, partial: torch.Tensor, row: int, stop: 
 
 
 def _push_tiles(
-    chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, partial: torch.Tensor
+    chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, partial: torch.Tensor
 ) -> Iterator[Step]:
     """One matmul, whose groups of blocks are sent as they are done."""
     blocks, columns = ceil_div(problem.m, tile.m), ceil_div(problem.n, tile.n)
     first = (call.rank + 1) * problem.inner // tile.m % blocks
     group = max(min(problem.inner // tile.m, ceil_div(chip.multiprocessors, columns)), ceil_div(blocks, _COUNTERS))
     yield Branch.FORK
-    yield matmul_launch(chip, tile, call, terms, Epilogue(problem.dtype), partial, (first, 1, group), push=True)
+    yield matmul_launch(
+        chip, tile, call, product.terms, product.epilogue, partial, (first, 1, group), push=True, kept=product.kept
+    )
     for counter, position in enumerate(range(0, blocks, group)):
         start, height = (first + position) % blocks, min(group, blocks - position)
         yield Await(call.address(ARRIVED.value + counter), height * columns)
@@ -176,7 +224,7 @@ def _push_chunks(chip: Chip, call: Call, problem: Problem, terms: Terms, partial
 
 
 def plan_push(
-    chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, partial: torch.Tensor, out: torch.Tensor
+    chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, partial: torch.Tensor, out: torch.Tensor
 ) -> list[Step]:
     """Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here."""
     outer, ranks, inner, n, _, average = problem
@@ -190,32 +238,35 @@ def plan_push(
         (ranks,),
         tuning.companion_build(chip, early=False),
     )
-    if tuning.multiplies_in_chunks(chip, tile, inner, n, tuple(b.shape[0] for _, b in terms)):
-        return [*_push_chunks(chip, call, problem, terms, partial), Branch.JOIN, total]
-    return [*_push_tiles(chip, tile, call, problem, terms, partial), Branch.JOIN, total]
+    if product.plain and tuning.multiplies_in_chunks(chip, tile, inner, n, tuple(b.shape[0] for _, b in product.terms)):
+        return [*_push_chunks(chip, call, problem, product.terms, partial), Branch.JOIN, total]
+    return [*_push_tiles(chip, tile, call, problem, product, partial), Branch.JOIN, total]
 
 
-def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, terms: Terms, out: torch.Tensor) -> None:
+def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, out: torch.Tensor) -> None:
     if not tuning.uses_copy_engine(chip, call.fast_link, problem.inner * problem.vectors * 16):
-        run(plan_pull(chip, tile, call, problem, terms, out), out.device, problem.dtype, call.stream)
+        run(plan_pull(chip, tile, call, problem, product, out), out.device, problem.dtype, call.stream)
         return
     partial = operands.empty_matrix(problem.m, problem.n, out)
     packed = out if out.stride(0) == partial.stride(0) else operands.empty_matrix(out.shape[0], problem.n, out)
-    run(plan_push(chip, tile, call, problem, terms, partial, packed), out.device, problem.dtype, call.stream)
+    run(plan_push(chip, tile, call, problem, product, partial, packed), out.device, problem.dtype, call.stream)
     if packed is not out:
         out.copy_(packed)
 
 
-def matmul_reduce_scatter(call: Call, tile: Tile, problem: Problem, terms: Terms) -> torch.Tensor:
-    """This rank's rows of `sum(a @ b)` over the terms and the ranks. Nothing may be empty."""
+def matmul_reduce_scatter(
+    call: Call, tile: Tile, problem: Problem, terms: Terms, epilogue: Epilogue, keep: bool
+) -> list[torch.Tensor]:
+    """This rank's rows of the sum of all ranks' products, then its own product if `keep`. Nothing may be empty."""
     like = terms[0][0]
     chip = chip_of(like.device)
-    out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like)
+    out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like, problem.dtype)
+    kept = operands.empty_matrix(problem.m, problem.n, out) if keep else None
     if len(slices := problem.slices()) == 1:
-        _reduce(chip, tile, call, problem, terms, out)
-        return out.contiguous()
-    widths = [part.n for part in slices]
-    sliced = [(a, b.split(widths, 1)) for a, b in terms]
-    for index, columns in enumerate(out.split(widths, 1)):
-        _reduce(chip, tile, call, slices[index], [(a, b[index]) for a, b in sliced], columns)
-    return out.contiguous()
+        _reduce(chip, tile, call, problem, Product(terms, epilogue, kept), out)
+    else:
+        product, start = Product(_fitted(chip, terms), epilogue, kept), 0
+        for part in slices:
+            _reduce(chip, tile, call, part, product.columns(start, start + part.n), out[:, start : start + part.n])
+            start += part.n
+    return [out.contiguous()] if kept is None else [out.contiguous(), kept.contiguous()]

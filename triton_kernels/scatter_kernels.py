@@ -34,6 +34,11 @@ def scatter_matmul(
     b1: tl.tensor_descriptor | None,
     b2: tl.tensor_descriptor | None,
     partial: tl.tensor_descriptor,
+    kept: tl.tensor_descriptor | None,
+    addend: tl.tensor_descriptor | None,
+    row_scales: tl.tuple | None,
+    column_scales: tl.tuple | None,
+    biases: tl.tuple | None,
     blocks: tl.int32,
     columns: tl.int32,
     second_from: tl.int32,
@@ -65,7 +70,9 @@ def scatter_matmul(
             a, depth = tiles.pick(k, second_from, third_from, a0, a1, a2)
             b, _ = tiles.pick(k, second_from, third_from, b0, b1, b2)
             total = tiles.step(total, a, b, block * block_m, column * block_n, depth * block_k, transposed, precision)
-        tiles.store(partial, block * block_m, column * block_n, total)
+        tiles.store(
+            partial, block * block_m, column * block_n, total, row_scales, column_scales, biases, 0, addend, kept
+        )
         ptx.complete_tile_stores(hopper)
         if push:
             ptx.count_tile(state + ARRIVED + position // group)

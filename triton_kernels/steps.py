@@ -56,9 +56,9 @@ _side_stream = functools.cache(driver.SideStream)
 
 def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> CompiledKernel:
     # Operands that may be absent are among the first arguments.
-    key = (launch.kernel.fn, launch.constants, launch.build, *map(type, launch.arguments[:8]), device, dtype)
+    key = (launch.kernel.fn, *launch[3:], *map(type, launch.arguments[:8]), device, dtype)
     if (kernel := _loaded.get(key)) is None:
-        kernel = launch.compile(chip_of(device).capability)
+        kernel = launch.compile_for(chip_of(device))
         kernel[1, 1, 1]  # loads the module
         driver.prefer_shared_memory(kernel.function)
         _loaded[key] = kernel

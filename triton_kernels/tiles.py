@@ -56,9 +56,41 @@ def step(
 
 
 @triton.jit
-def store(c: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, total: tl.tensor) -> None:
-    """Store a tile in halves, which leaves shared memory for one more stage of loads."""
+def _entries(vectors: tl.tuple, which: tl.tensor, indices: tl.tensor, neutral: tl.constexpr) -> tl.tensor:
+    """Read the vector of matrix `which`. Each is a pointer, a length and a stride, and is neutral past its length."""
+    pointer, length, stride = vectors[0]
+    for other in tl.static_range(1, len(vectors)):
+        if which == other:
+            pointer, length, stride = vectors[other]
+    return tl.load(pointer + indices.to(tl.int64) * stride, indices < length, neutral).to(tl.float32)
+
+
+@triton.jit
+def store(
+    c: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    total: tl.tensor,
+    row_scales: tl.tuple | None = None,
+    column_scales: tl.tuple | None = None,
+    biases: tl.tuple | None = None,
+    which: tl.tensor = 0,
+    addend: tl.tensor_descriptor | None = None,
+    kept: tl.tensor_descriptor | None = None,
+) -> None:
+    """Apply the epilogue and store a tile, in halves, which leaves shared memory for one more stage of loads."""
     half: tl.constexpr = total.shape[1] // 2
-    left, right = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, half)), (0, 2, 1)))
-    c.store([row, column], ptx.round_to(left, c.dtype))
-    c.store([row, column + half], ptx.round_to(right, c.dtype))
+    if row_scales is not None:
+        total *= _entries(row_scales, which, row + tl.arange(0, total.shape[0]), 1.0)[:, None]
+    halves = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, half)), (0, 2, 1)))
+    for index in tl.static_range(2):
+        part, start = halves[index], column + index * half
+        if column_scales is not None:
+            part *= _entries(column_scales, which, start + tl.arange(0, half), 1.0)[None, :]
+        if biases is not None:
+            part += _entries(biases, which, start + tl.arange(0, half), 0.0)[None, :]
+        if addend is not None:
+            part += addend.load([row, start]).to(tl.float32)
+        c.store([row, start], ptx.round_to(part, c.dtype))
+        if kept is not None:
+            kept.store([row, start], ptx.round_to(part, c.dtype))

@@ -6,7 +6,7 @@ Kernels that wait cannot be autotuned: each rank would rerun them a different nu
 import functools
 from typing import NamedTuple
 
-from .launch import Build, Chip, ceil_div
+from .launch import COMPANION_SHARED_BYTES, Build, Chip, ceil_div
 
 
 class Tile(NamedTuple):
@@ -24,24 +24,28 @@ class Tile(NamedTuple):
 # For 16-bit operands. `python -m benchmarks.tiles` measures their times, and how well `choose_tile` then chooses.
 _LARGE = (Tile(128, 256, 64, 8, 1.0), Tile(256, 128, 64, 8, 1.02))
 _SMALL = (Tile(128, 128, 64, 4, 0.59), Tile(64, 128, 64, 4, 0.48))
+_FLOAT8 = tuple(tile._replace(k=128) for tile in _LARGE + _SMALL)
+_PROMOTED = (Tile(128, 128, 128, 8, 1.0), Tile(64, 128, 128, 4, 0.7))  # each thread holds two accumulators
 _FLOAT32 = (Tile(128, 128, 32, 8, 1.0), Tile(64, 64, 32, 4, 0.4))
 _INTERPRETED = (Tile(32, 64, 64, 4, 1.0), Tile(64, 32, 64, 4, 1.0))
 
 # The small kernel must fit on an SM beside the matmul: 8 x 32 x 184 + 4 x 32 x 136 registers are under 65,536.
 _MATMUL_REGISTERS = 184
 _COMPANION_REGISTERS = 136
-_COMPANION_SHARED_BYTES = 2048
 
 # In the time that an SM takes to compute this many elements, the copies beside the matmuls bring one row.
 _ELEMENTS_PER_ROW = 11
 
 
-def candidates(chip: Chip, itemsize: int) -> tuple[Tile, ...]:
+def candidates(chip: Chip, itemsize: int, promoted: bool = False) -> tuple[Tile, ...]:
     if chip.capability == 0:
         return _INTERPRETED
     if itemsize == 4:
         return _FLOAT32
-    return _LARGE + _SMALL if chip.shared_bytes > 200 << 10 else _SMALL
+    roomy = chip.shared_bytes > 200 << 10
+    if itemsize == 1:
+        return _PROMOTED if promoted or not roomy else _FLOAT8
+    return _LARGE + _SMALL if roomy else _SMALL
 
 
 def _count(tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
@@ -53,9 +57,9 @@ def waves(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...]) -> Tile:
+def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...], promoted: bool = False) -> Tile:
     """The tile whose last wave ends first."""
-    return min(candidates(chip, itemsize), key=lambda tile: waves(chip, tile, rows, widths) * tile.time)
+    return min(candidates(chip, itemsize, promoted), key=lambda tile: waves(chip, tile, rows, widths) * tile.time)
 
 
 def piece(chip: Chip) -> tuple[int, int]:
@@ -90,11 +94,14 @@ def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:
 
 
 @functools.cache
-def matmul_build(chip: Chip, tile: Tile, itemsize: int, *, early: bool) -> Build:
-    """As many stages of loads as fit beside the epilogue's half tile and a program of the small kernel."""
-    room = chip.shared_bytes - _COMPANION_SHARED_BYTES - tile.m * tile.n // 2 * itemsize
+def matmul_build(chip: Chip, tile: Tile, itemsize: int, *, early: bool, staged: int = 0) -> Build:
+    """As many stages of loads as fit beside the epilogue's half tile and a program of the small kernel.
+
+    `staged` is the bytes that the epilogue stages for each element, if not as many as an operand's.
+    """
+    room = chip.shared_bytes - COMPANION_SHARED_BYTES - tile.m * tile.n // 2 * (staged or itemsize)
     # Blackwell keeps a second copy of a float32 operand.
-    stages = min(room // ((tile.m + tile.n) * tile.k * itemsize), 6 if itemsize == 2 else 4)
+    stages = min(max(room // ((tile.m + tile.n) * tile.k * itemsize), 1), 4 if itemsize == 4 else 6)
     registers = _MATMUL_REGISTERS if tile.warps == 8 and chip.hopper else None
     return Build(tile.warps, stages, registers, launch_pdl=early and chip.hopper)
 

@@ -7,6 +7,7 @@ import torch
 
 from tpbackend.triton_kernels import gather, operands, scatter, tuning
 from tpbackend.triton_kernels.launch import Chip, Launch
+from tpbackend.triton_kernels.products import Epilogue
 from tpbackend.triton_kernels.state import Call
 
 # The most shared memory that one program may have, from the CUDA programming guide.
@@ -14,25 +15,24 @@ A100, H100, B200 = Chip(80, 108, 163 << 10), Chip(90, 132, 227 << 10), Chip(100,
 RTX_4090 = Chip(89, 128, 99 << 10)
 
 
-def launches(chip, tile, dtype, count=3, transposed=True, rows=256, by_engine=False):
+def launches(chip, tile, dtype, count=3, transposed=True, rows=256, by_engine=False, epilogue=None, keep=False):
     """The gather's two kernels, then the scatter's."""
-
-    def empty(*shape):
-        return torch.empty(shape, dtype=dtype)
-
+    epilogue = epilogue or Epilogue(dtype)
     slot = torch.empty(8 * rows * 2048, dtype=torch.uint8)
     call = Call(torch.zeros(8, dtype=torch.int64), slot, [0] * 8, 0, 8, True, False, 1, 10**12, 0)
-    whole, shard = empty(8 * rows, 512), empty(rows, 512)
-    weights = [empty(512, 512).T if transposed else empty(512, 512)] * count
+    whole, shard, weight = (torch.empty(height, 512, dtype=dtype) for height in (8 * rows, rows, 512))
+    weights, out = [weight.T if transposed else weight] * count, torch.empty(8 * rows, 512, dtype=epilogue.dtype)
+    biased = epilogue if epilogue.addend is None else epilogue._replace(addend=epilogue.addend[:1])
     with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
-        steps = gather.plan(chip, tile, call, 1, shard, weights, whole, [whole] * count)
-    common = (chip, tile, call, scatter.Problem(1, 8, rows, 512, dtype, False), [(whole, b) for b in weights])
-    steps += scatter.plan_push(*common, whole, shard) if by_engine else scatter.plan_pull(*common, shard)
+        steps = gather.plan(chip, tile, call, 1, shard, whole, weights, [biased] * count, [out] * count)
+    product = scatter.Product([(whole, b) for b in weights], epilogue, out if keep else None)
+    common = (chip, tile, call, scatter.Problem(1, 8, rows, 512, epilogue.dtype, False), product)
+    steps += scatter.plan_push(*common, out, out[:rows]) if by_engine else scatter.plan_pull(*common, out[:rows])
     return [step for step in steps if isinstance(step, Launch)]
 
 
 def assert_fits(chip, planned):
-    sizes = [launch.compile(chip.capability).metadata.shared for launch in planned]
+    sizes = [launch.compile_for(chip).metadata.shared for launch in planned]
     # The two kernels of an operator share an SM, and CUDA reserves a kilobyte for the second.
     assert max(sum(sizes[:2]), sum(sizes[2:])) + 1024 <= chip.shared_bytes
 
@@ -59,6 +59,16 @@ def test_every_tile_compiles_within_shared_memory(chip):
 def test_largest_tile_of_other_dtypes_compiles_within_shared_memory(chip, dtype, precision):
     with mock.patch.object(operands, "precision", return_value=precision):
         assert_fits(chip, launches(chip, tuning.candidates(chip, dtype.itemsize)[0], dtype, 1, transposed=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", [pytest.param(H100, marks=pytest.mark.versions), B200], ids=name)
+@pytest.mark.parametrize("fast", [True, False])
+def test_float8_with_a_whole_epilogue_compiles_within_shared_memory(chip, fast):
+    scales, addend = (torch.empty(2048, 1), torch.empty(1, 512)), torch.empty(2048, 512, dtype=torch.bfloat16)
+    epilogue = Epilogue(torch.bfloat16 if fast else torch.float32, *scales, addend, fast)
+    tile = tuning.candidates(chip, 1, promoted=not fast)[0]
+    assert_fits(chip, launches(chip, tile, torch.float8_e4m3fn, 1, epilogue=epilogue, keep=True))
 
 
 @pytest.fixture(scope="module")

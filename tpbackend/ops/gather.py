@@ -57,16 +57,10 @@ def _in_triton(
 ) -> Result | None:
     if form != "G @ W":
         return contraction.in_triton(shard, weights, form, ranks, group, call, timeout_s)
-    if any(each != Epilogue(shard.dtype) for each in epilogues):
-        raise NotImplementedError("the kernels take only plain products of the gathered rows")
     workspace = workspace_for(KernelWorkspace, group, shard.device, *gather.requirements(shard, ranks), call, timeout_s)
     if workspace is None:
         return None
-    if all(weight.shape[1] for weight in weights):
-        return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, weights)
-    # An uneven split can leave this rank a weight with no columns, but its peers still need its rows.
-    filler = [shard.new_zeros(shard.shape[2], 1)]
-    return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, filler)[0], []
+    return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, weights, epilogues)
 
 
 def _run(

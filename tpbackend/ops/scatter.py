@@ -11,8 +11,7 @@ from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.workspace import KernelWorkspace
 from ..triton_kernels.launch import chip_of
-from ..triton_kernels.products import Epilogue
-from ..triton_kernels.scatter import Problem, matmul_reduce_scatter
+from ..triton_kernels.scatter import Problem, matmul_reduce_scatter, matmul_tile
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
@@ -20,17 +19,16 @@ from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 def _in_triton(
     partial: Partial, problem: Problem, group: str, call: str, timeout_s: float
 ) -> list[torch.Tensor] | None:
-    if partial.keep or partial.epilogue != Epilogue(partial.terms[0][0].dtype):
-        raise NotImplementedError("the kernels take only plain products")
     chip = chip_of(partial.device)
     widest = problem.slices()[0]
-    tile = widest.tile(chip)
+    tile = matmul_tile(chip, partial.terms[0][0].dtype, partial.epilogue, widest.m, widest.n)
     # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
     call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
     workspace = workspace_for(KernelWorkspace, group, partial.device, *widest.requirements(tile), call, timeout_s)
     if workspace is None:
         return None
-    return [workspace.run(matmul_reduce_scatter, sign(call), timeout_s, tile, problem, partial.nonempty_terms())]
+    product = (partial.nonempty_terms(), partial.epilogue, partial.keep)
+    return workspace.run(matmul_reduce_scatter, sign(call), timeout_s, tile, problem, *product)
 
 
 def _scatter(partial: Partial, problem: Problem, kernels: str, timeout_s: float, group: str) -> list[torch.Tensor]:
