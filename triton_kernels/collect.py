@@ -142,9 +142,7 @@ def plan_engine_reduce(
     size = inner * problem.row_bytes
     sums = problem._replace(m=inner).matrix(call.slot[call.rank * size :])
     scattered = scatter.Problem(1, ranks, inner, n, dtype, average=reduction == "avg")
-    if product.kept is not None or product.epilogue != Epilogue(product.terms[0][0].dtype):
-        raise NotImplementedError("the kernels take only plain products")
-    yield from scatter.plan_push(chip, tile, call, scattered, product.terms, out, sums)
+    yield from scatter.plan_push(chip, tile, call, scattered, scatter.Product(*product), out, sums)
     yield from _offer(chip, call, 0)
     for owner in _peers(call):
         yield Copy(out.data_ptr() + owner * size, call.slots[owner] + owner * size, size)

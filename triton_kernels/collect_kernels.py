@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from . import flags, ptx, tiles
-from .scatter_kernels import _reduced as reduced
+from .scatter_kernels import reduced
 from .state import READERS_DONE, TILES
 
 GATHER, ONE_SHOT, TWO_SHOT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

@@ -10,7 +10,7 @@ import torch
 
 from . import operands, tuning
 from .contraction_kernels import contract_rows
-from .gather import _pulls as pulls
+from .gather import pulls
 from .gather_kernels import gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .state import BLOCK_COUNTERS, Call

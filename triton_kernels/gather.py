@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from . import operands, tuning
-from .gather_kernels import end_gather, gather_matmul, gather_rows
+from .gather_kernels import end_alone, gather_matmul, gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
 from .products import Epilogue, multiply
@@ -67,7 +67,7 @@ def _outline(
     return rows, matmul
 
 
-def _pulls(call: Call, outer: int, inner: int, gathered: torch.Tensor) -> Iterator[Step]:
+def pulls(call: Call, outer: int, inner: int, gathered: torch.Tensor) -> Iterator[Step]:
     """The copy engine's work, in the matmul's order. The flag counts rows from this rank's first, around the end."""
     size, address, flag = (
         inner * gathered.stride(0) * gathered.itemsize,
@@ -99,11 +99,11 @@ def plan(
     result = epilogues[0].dtype if weights else dtype
     rows, matmul = _outline(chip, tile, by_engine, call.rank, shape, widths or (1,), dtype, result)
     rows = rows.after((call.state, shard.data_ptr(), gathered.data_ptr(), call.signature, call.timeout_ns))
-    pulls = [Branch.FORK, *_pulls(call, outer, inner, gathered)] if by_engine else []
+    copies = [Branch.FORK, *pulls(call, outer, inner, gathered)] if by_engine else []
     join = [Branch.JOIN] * by_engine
     if not weights:
         counters = ceil_div(len(gathered), tile.m) * BLOCK_COUNTERS.value
-        return [rows, *pulls, *join, Launch(end_gather, 1, (call.state, counters), (by_engine,), rows.build)]
+        return [rows, *copies, *join, Launch(end_alone, 1, (call.state, counters), (by_engine,), rows.build)]
     right, transposed = operands.describe_weights(weights, tile.k, tile.n)
     outputs = operands.three([describe(product, tile.m, tile.n // 2) for product in products])
     vectors, vector_dtypes = operands.describe_epilogues(epilogues, gathered.shape[0], widths)
@@ -116,7 +116,7 @@ def plan(
         matmul.build,
         (weights[0].dtype, result, *vector_dtypes),
     )
-    return [rows, *pulls, matmul, *join]
+    return [rows, *copies, matmul, *join]
 
 
 def _fusable(chip: Chip, shard: torch.Tensor, weights: Sequence[torch.Tensor], epilogues: Sequence[Epilogue]) -> int:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from . import flags, ptx, tiles
-from .state import ARRIVED, BLOCK_COUNTERS, MATMULS_DONE, READERS_DONE, STAGED
+from .state import ARRIVED, BLOCK_COUNTERS, READERS_DONE, STAGED
 
 
 @triton.jit
@@ -129,11 +129,9 @@ def gather_rows(
 
 
 @triton.jit
-def end_gather(state: tl.tensor, counters: tl.int32, by_engine: tl.constexpr) -> None:
-    """The last step, once all rows have arrived. It is a kernel of its own where `gather_matmul` does not run."""
-    flags.clear_counters(state, counters)
-    if by_engine:
-        flags.finish(flags.begin(state, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)))
+def end_alone(state: tl.tensor, counters: tl.int32, by_engine: tl.constexpr) -> None:
+    """The matmul's last step, once all rows have arrived, for when cuBLAS does the rest."""
+    flags.end_gather(state, counters, by_engine, False)
 
 
 @triton.jit
@@ -196,8 +194,4 @@ def gather_matmul(
         which = (column >= second_from).to(tl.int32) + (column >= third_from).to(tl.int32)
         tiles.store(c, row, c_column * block_n, total, row_scales, column_scales, biases, which)
 
-    if flags.is_last(state + MATMULS_DONE, tl.num_programs(0)):
-        # Whatever follows waits for this kernel alone, so this kernel must not end before the other.
-        ptx.await_previous_kernel(hopper)
-        tl.store(state + MATMULS_DONE, 0)
-        end_gather(state, 1 if by_engine else blocks * BLOCK_COUNTERS, by_engine)  # a tile has waited for the last copy
+    flags.end_gather(state, blocks * BLOCK_COUNTERS, by_engine, hopper)

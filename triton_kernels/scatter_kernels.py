@@ -87,21 +87,7 @@ def await_slots(state: tl.tensor, signature: tl.int32, timeout_ns: tl.int64) -> 
 
 
 @triton.jit
-def _meet(turn: flags.Turn) -> None:
-    if tl.program_id(0) == 0:
-        # A peer that is still in the previous call must not see this one's announcement.
-        flags.await_free_slot(turn)
-        flags.announce(turn)
-    flags.await_announcements(turn)
-
-
-@triton.jit
-def _slot(turn: flags.Turn, rank: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(flags.slot_address(turn, rank).to(tl.pointer_type(dtype)), 16)
-
-
-@triton.jit
-def _reduced(total: tl.tensor, divisor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def reduced(total: tl.tensor, divisor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if divisor != 1:
         total = tl.div_rn(total, divisor.to(tl.float32))
     return ptx.round_to(total, dtype)
@@ -136,9 +122,9 @@ def sum_pulled(
     turn = flags.begin(state, signature, timeout_ns)
     slots = ()
     for rank_of_slot in tl.static_range(ranks):
-        slots += (_slot(turn, rank_of_slot, dtype),)  # type: ignore[assignment]
+        slots += (flags.slot(turn, rank_of_slot, dtype),)  # type: ignore[assignment]
     ticket = flags.claim(state)
-    _meet(turn)
+    flags.meet(turn)
     piece = flags.claimed(ticket)
 
     while piece < outer * span * columns * slices:
@@ -160,7 +146,7 @@ def sum_pulled(
             for peer in tl.static_range(ranks):
                 total += tl.load(slots[peer] + offsets, mask, cache_modifier=".cg").to(tl.float32)
             targets = out + (o * inner + rows - start).to(tl.int64) * (out_vectors * lanes) + across
-            tl.store(targets, _reduced(total, divisor, dtype), mask)
+            tl.store(targets, reduced(total, divisor, dtype), mask)
         piece = flags.claimed(ticket)
 
     if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
@@ -191,8 +177,8 @@ def sum_pushed(
     lanes: tl.constexpr = 128 // dtype.primitive_bitwidth
     size: tl.constexpr = 256 * lanes
     turn = flags.begin(state, signature, timeout_ns)
-    slot = _slot(turn, rank, dtype)
-    _meet(turn)
+    slot = flags.slot(turn, rank, dtype)
+    flags.meet(turn)
 
     segment = segment_vectors * lanes
     pieces = tl.cdiv(segment_vectors, 256).to(tl.int32)
@@ -205,7 +191,7 @@ def sum_pushed(
             if peer == rank:
                 source = partial + (o * ranks + rank) * segment
             total += tl.load(source + offsets, offsets < segment, cache_modifier=".cg").to(tl.float32)
-        tl.store(out + o * segment + offsets, _reduced(total, divisor, dtype), offsets < segment)
+        tl.store(out + o * segment + offsets, reduced(total, divisor, dtype), offsets < segment)
 
     if flags.is_last(state + READERS_DONE, tl.num_programs(0)):
         flags.clear_counters(state, counters)

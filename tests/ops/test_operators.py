@@ -122,6 +122,11 @@ def test_empty_operands(ranks, kernels):
     assert ranks(2).run(_run_all, shapes, torch.float32, kernels) == [8 * (kernels == "triton")] * 2
 
 
+def test_scatter_refuses_rows_that_the_ranks_do_not_divide(fake_group):
+    with pytest.raises(ValueError, match="7 rows do not divide among 3 ranks"):
+        matmul_scatter([torch.ones(1, 7, 4)], [torch.ones(4, 4)], "sum", "auto", 1.0, 3, world())
+
+
 def _run_on_grid(programs):
     with mock.patch.object(launch, "INTERPRETER", launch.Chip(0, programs, 1 << 30)):
         launch.chip_of.cache_clear()

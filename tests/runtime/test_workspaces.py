@@ -87,7 +87,7 @@ def test_group_that_cannot_share_memory_runs_plain_collectives_and_says_so_once(
 
 
 def _plain():
-    with mock.patch("tpbackend.ops.scatter.workspace_for", return_value=None):
+    with mock.patch("tpbackend.ops.partial.workspace_for", return_value=None):
         calls = calls_of(lambda: run_scatter((2, 3, 8, (4, 5)), torch.float32, "aten", reduction="avg"))
     return calls["_c10d_functional::reduce_scatter_tensor"]
 

@@ -76,6 +76,8 @@ def _run(
     group: str,
 ) -> list[torch.Tensor]:
     (outer, length, _), n, full = inputs[0].shape, weights[0].shape[1], ranks * inner
+    if length > full:
+        raise ValueError(f"a reduce-scatter's {length} rows do not divide among {ranks} ranks, which get {inner} each")
     if length == full:
         lefts = [a.flatten(0, 1) for a in inputs]
     else:
