@@ -1,12 +1,23 @@
-import operator
+import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import fx
 
 from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import Consumers, Kind, Refusal, collectives, emit, prove_consumers, replace
-from tpbackend.ops import ALL_GATHER_MATMUL
+from tpbackend.graph import (
+    Collective,
+    Kind,
+    Refusal,
+    collectives,
+    prove_consumers,
+    prove_converted,
+    prove_gathered_product,
+    prove_producers,
+    prove_reduced_product,
+)
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER
 
 
 @dataclass(frozen=True)
@@ -17,29 +28,49 @@ class AllGatherMatmul:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
+        # A matmul fuses once, so the best overlaps choose first: gathered rows on its left, then a reduction after it.
+        everything = set(graph.nodes)
         for gather in collectives(graph, Kind.ALL_GATHER):
-            match prove_consumers(gather):
-                case Refusal() as refusal:
-                    context.left(gather, refusal)
-                case consumers:
-                    context.fused(gather, "with " + ", ".join(matmul.node.name for matmul in consumers.matmuls))
-                    _fuse(consumers, context)
+            _fuse_consumers(gather, context, rows_only=everything)
+        reduced = _reduced_matmuls(graph, context)
+        gathers = collectives(graph, Kind.ALL_GATHER)
+        refusals = {gather: _fuse_consumers(gather, context, rows_only=reduced) for gather in gathers}
+        for gather in collectives(graph, Kind.ALL_GATHER):
+            match prove_gathered_product(gather, spare=reduced):
+                case Refusal() | None as refusal:
+                    context.left(gather, refusal or refusals.get(gather) or Refusal("no matmul is left beside it"))
+                case product:
+                    context.fused(gather, str(product))
+                    product.fuse(MATMUL_ALL_GATHER, context.options.kernels, context.options.timeout_s)
 
 
-def _fuse(consumers: Consumers, context: Context) -> None:
-    gather, keep, options = consumers.gather, consumers.read_elsewhere, context.options
-    shard, weights = consumers.prepare(), [matmul.right for matmul in consumers.matmuls]
-    settings = (options.kernels, options.timeout_s, gather.ranks, gather.group)
-    fused = emit(
-        gather.node, ALL_GATHER_MATMUL, shard, weights, [], shard.meta["val"].dtype, False, "G @ W", keep, "", *settings
-    )
-    products = [emit(gather.node, operator.getitem, fused, index) for index in range(len(weights) + keep)]
-    # Last to first, since a matmul's addend may be an earlier one.
-    for matmul, product in reversed(list(zip(consumers.matmuls, products, strict=False))):
-        if matmul.addend is not None:
-            product = emit(matmul.node, torch.ops.aten.add.Tensor, product, matmul.addend)
-        replace(matmul.node, product)
-    consumers.remove_gather(products[-1] if keep else None)
+def _fuse_consumers(gather: Collective, context: Context, rows_only: Collection[fx.Node]) -> Refusal | None:
+    prove = functools.partial(prove_consumers, general=True, rows_only=rows_only)
+    consumers, how = prove(gather), ""
+    if isinstance(consumers, Refusal):
+        consumers, how = prove_converted(gather, prove) or consumers, ", and each rank converts its shard first"
+    if isinstance(consumers, Refusal):
+        return consumers
+    # The gather of unconverted shards stays if others still read them.
+    stays = consumers.gather != gather and bool(gather.node.users)
+    context.fused(consumers.gather if stays else gather, f"{consumers}{how}")
+    consumers.fuse(ALL_GATHER_MATMUL, context.options.kernels, context.options.timeout_s)
+    return None
+
+
+def _reduced_matmuls(graph: fx.Graph, context: Context) -> set[fx.Node]:
+    """Those that the passes after this one will fuse."""
+    provers: dict[str, tuple[Kind, Callable[[Collective], Any]]] = {
+        "matmul_reduce_scatter": (Kind.REDUCE_SCATTER, functools.partial(prove_producers, general=True)),
+        "matmul_all_reduce": (Kind.ALL_REDUCE, prove_reduced_product),
+    }
+    proofs = [
+        prove(collective)
+        for name, (kind, prove) in provers.items()
+        if context.options.passes.get(name, True)
+        for collective in collectives(graph, kind)
+    ]
+    return {matmul.node for proof in proofs if not isinstance(proof, Refusal) for matmul in proof.partial.matmuls}
 
 
 @hookimpl

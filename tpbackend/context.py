@@ -21,6 +21,11 @@ class Entry:
     group: str | None
     outcome: str = "left"
     notes: list[str] = field(default_factory=list)
+    successor: Entry | None = None  # the collective that does this one's work too
+
+    @property
+    def final_outcome(self) -> str:
+        return self.successor.final_outcome if self.successor else self.outcome
 
     @property
     def reason(self) -> str:
@@ -34,7 +39,7 @@ class Ledger(dict["Collective", Entry]):
         return self[collective]
 
     def close(self, phase: str) -> list[Decision]:
-        return [Decision(phase, e.name, e.kind, e.group, e.outcome, e.reason) for e in self.values()]
+        return [Decision(phase, e.name, e.kind, e.group, e.final_outcome, e.reason) for e in self.values()]
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Context:
 
     def in_place(self, collective: Collective, how: str) -> None:
         self._note(collective, how).outcome = "in place"
+
+    def merged(self, collective: Collective, into: Collective) -> None:
+        """It is gone, and shares the outcome of the collective that took over its work."""
+        self._note(collective, f"merged into {into.node.name}").successor = self._ledger.enter(into)
 
     def left(self, collective: Collective, refusal: Refusal) -> None:
         self._note(collective, refusal.reason)

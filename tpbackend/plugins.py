@@ -13,7 +13,14 @@ import pluggy
 from . import hooks
 from .hooks import Pass, Stage
 
-BUILT_IN = ("wait_insertion", "all_gather_matmul", "matmul_reduce_scatter", "collective_inplacing")
+BUILT_IN = (
+    "wait_insertion",
+    "merge_collectives",
+    "all_gather_matmul",
+    "matmul_reduce_scatter",
+    "matmul_all_reduce",
+    "collective_inplacing",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Operators, fake tensors and symbolic sizes."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,18 +13,21 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.functions import CleanDiv, FloorDiv, Max, Mod, PythonMod
 
 aten = torch.ops.aten
 UNSAFE_VIEW = aten._unsafe_view.default
 CASTS = frozenset({aten._to_copy.default, torch.ops.prims.convert_element_type.default})
 SCALED_MM = aten._scaled_mm.default
+SCALED_MM_V2 = aten._scaled_mm_v2.default
+CAST = torch.ops.prims.convert_element_type.default
 
 # How to compute each kind of size expression, two arguments at a time.
 SIZE_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     FloorDiv: operator.floordiv,
+    CleanDiv: operator.floordiv,
     Mod: operator.mod,
     PythonMod: operator.mod,
 }
@@ -54,6 +59,38 @@ def expression_of(size: int | torch.SymInt) -> Any:
     if isinstance(size, int):
         return size
     return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+
+
+def guarded_expression_of(size: int | torch.SymInt) -> Any:
+    """As `expression_of`, but where a guard says that `d` divides a symbol `s`, in terms of `s // d`.
+
+    Then `s`, `d * ceil(s / d)` and the other forms that chunking leaves behind are all one expression.
+    """
+    expression = expression_of(size)
+    if isinstance(size, int) or isinstance(expression, int):
+        return expression
+    return _in_quotients(expression, frozenset(size.node.shape_env.divisible))
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_quotients(expression: Any, remainders: frozenset[Any]) -> Any:
+    for symbol in expression.free_symbols:
+        divisors = [int(each.args[1]) for each in remainders if each.args[0] == symbol and each.args[1].is_Integer]
+        if (divisor := math.lcm(*divisors)) > 1:
+            quotient = sympy.Dummy(integer=True, positive=True)
+            expression = expression.xreplace({symbol: divisor * quotient})
+            expression = expression.xreplace({quotient: FloorDiv(symbol, divisor)})
+    return expression
+
+
+def unless_empty(stride: Any) -> Any:
+    """A stride without the `max(1, size)` in it, which matters only to a tensor with no elements."""
+    if isinstance(stride, int):
+        return stride
+    return stride.replace(
+        lambda part: isinstance(part, Max | sympy.Max) and len(part.args) == 2 and 1 in part.args,
+        lambda part: math.prod(part.args),
+    )
 
 
 def depends_on_data(tensor: torch.Tensor) -> bool:

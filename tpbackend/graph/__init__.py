@@ -1,9 +1,13 @@
 """Reading and editing FX graphs, for the built-in passes and for plugins."""
 
 from .aliases import mutates, why_not_overwritable
+from .all_reduces import prove_reduced_product
 from .collectives import Collective, Kind, collectives
+from .converting import prove_converted
 from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
 from .gathers import Consumers, prove_consumers
+from .merging import mergers
+from .product_gathers import prove_gathered_product
 from .refusals import Refusal
 from .scatters import Producers, prove_producers
 from .waits import awaited_inputs, first_overwrite, readers, results, split_joint_waits, wait_before
@@ -20,9 +24,13 @@ __all__ = [
     "first_overwrite",
     "has_known_size",
     "is_contiguous",
+    "mergers",
     "mutates",
     "prove_consumers",
+    "prove_converted",
+    "prove_gathered_product",
     "prove_producers",
+    "prove_reduced_product",
     "readers",
     "replace",
     "results",

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -10,7 +11,7 @@ from torch import fx
 from ..compat.fx import UNSAFE_VIEW, argument
 from .collectives import WAIT
 from .index_map import IndexMap
-from .sizes import is_negative, normal, shape_of, size_of
+from .sizes import Size, count_of, is_negative, normal, shape_of, size_of
 
 aten = torch.ops.aten
 
@@ -26,12 +27,29 @@ _MOVES = {*_KEEP_ORDER, *_SPLITS, *_PERMUTES, aten.slice.Tensor, aten.select.int
 
 def moves_elements(node: fx.Node) -> bool:
     """Whether `node` only rearranges or selects elements of its operands."""
+    if node.target in (aten.view.dtype, aten.copy.default):
+        tensor, source = node.meta["val"], getattr(operands(node)[0], "meta", {}).get("val")
+        if not isinstance(source, torch.Tensor) or source.device != tensor.device:
+            return False
+        return source.itemsize == tensor.itemsize if node.target is aten.view.dtype else source.dtype == tensor.dtype
     return node.target in _MOVES or (node.target is operator.getitem and operands(node)[0].target in _SPLITS)
+
+
+def keeps_order(node: fx.Node) -> bool:
+    """Whether `node` holds the very values of its operand, in the same order."""
+    return node.target in _KEEP_ORDER and count_of(node) == count_of(operands(node)[0])
+
+
+def before_views(node: fx.Node) -> fx.Node:
+    """The earliest node of which `node` is a reshaped copy."""
+    while keeps_order(node) and node.target is not WAIT:
+        node = operands(node)[0]
+    return node
 
 
 def operands(node: fx.Node) -> list[fx.Node]:
     """The tensors whose elements a moving node takes."""
-    first = node.args[0]
+    first = node.args[1 if node.target is aten.copy.default else 0]
     return list(first) if isinstance(first, list | tuple) else [first]  # type: ignore[arg-type, list-item]
 
 
@@ -46,6 +64,24 @@ def reachable(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
     return sorted(seen)
 
 
+def moves_after(start: fx.Node) -> list[fx.Node]:
+    """`start`, and the nodes that only move its elements, in graph order."""
+    chain = {start: None}
+    for node in reachable(start, lambda parent: filter(moves_elements, parent.users))[1:]:
+        if all(operand in chain for operand in operands(node)):
+            chain[node] = None
+    return list(chain)
+
+
+def follow_all(chain: list[fx.Node], first: IndexMap) -> dict[fx.Node, IndexMap]:
+    """The map of each node of a chain that has one."""
+    maps = {chain[0]: first}
+    for node in chain[1:]:
+        if (moved := follow(node, maps)) is not None:
+            maps[node] = moved
+    return maps
+
+
 def follow(node: fx.Node, maps: Mapping[fx.Node, IndexMap]) -> IndexMap | None:
     """The map of a moving node, given its operands' maps of one source. A split keeps its operand's, for its parts."""
     if not moves_elements(node) or any(operand not in maps for operand in operands(node)):
@@ -54,15 +90,15 @@ def follow(node: fx.Node, maps: Mapping[fx.Node, IndexMap]) -> IndexMap | None:
     if node.target in _SPLITS:
         return source
     if node.target is operator.getitem:
-        moved = _part(node, source)
+        moved = _narrow(node, source)
     elif node.target is aten.cat.default:
         moved = IndexMap.cat([maps[operand] for operand in operands(node)], argument(node, "dim"))
     elif node.target in _PERMUTES:
         moved = source.permute(_permutation(node, len(source.axes)))
-    elif node.target in _KEEP_ORDER:
-        moved = source
+    elif node.target in (aten.slice.Tensor, aten.select.int):
+        moved = _narrow(node, source)
     else:
-        moved = _slice(node, source)
+        moved = source
     # This also drops the axis of a select, and refuses an expand that repeats elements.
     return moved if moved is None or moved.shape == shape_of(node) else moved.reshape(shape_of(node))
 
@@ -77,26 +113,39 @@ def _permutation(node: fx.Node, rank: int) -> list[int]:
     return dims
 
 
-def _part(node: fx.Node, source: IndexMap) -> IndexMap | None:
-    split, index = operands(node)[0], node.args[1]
-    assert isinstance(index, int)
-    dim = argument(split, "dim")
-    sizes = [1 if split.target is aten.unbind.int else size_of(part.shape[dim]) for part in split.meta["val"]]
-    starts = [0, *accumulate(sizes)][:-1]
-    return source.narrow(dim, normal(starts[index]), sizes[index])
+class Piece(NamedTuple):
+    """`size` entries of one axis of a tensor, from `start` on."""
+
+    whole: fx.Node
+    dim: int
+    start: Size
+    size: Size
 
 
-def _slice(node: fx.Node, source: IndexMap) -> IndexMap | None:
-    dim = argument(node, "dim")
+def as_piece(node: fx.Node) -> Piece | None:
+    """What a slice, a select or a part of a split takes."""
+    if node.target is operator.getitem and (split := operands(node)[0]).target in _SPLITS:
+        whole, index = operands(split)[0], node.args[1]
+        assert isinstance(index, int)
+        dim = argument(split, "dim") % len(shape_of(whole))
+        sizes = [1 if split.target is aten.unbind.int else size_of(part.shape[dim]) for part in split.meta["val"]]
+        return Piece(whole, dim, normal([0, *accumulate(sizes)][:-1][index]), sizes[index])
     if node.target is aten.select.int:
-        start, count = size_of(argument(node, "index")), 1
-    elif size_of(argument(node, "step")) == 1:
-        start, count = size_of(argument(node, "start") or 0), shape_of(node)[dim]
+        start, size = size_of(argument(node, "index")), 1
+    elif node.target is aten.slice.Tensor and size_of(argument(node, "step")) == 1:
+        start, size = size_of(argument(node, "start") or 0), shape_of(node)[argument(node, "dim")]
     else:
         return None
-    if count == source.shape[dim]:
-        return source
-    if is_negative(start):
-        start = normal(start + source.shape[dim])
+    whole = operands(node)[0]
+    dim = argument(node, "dim") % len(shape_of(whole))
+    if size == shape_of(whole)[dim]:
+        start = 0
+    elif is_negative(start):
+        start = normal(start + shape_of(whole)[dim])
         start = 0 if is_negative(start) else start
-    return source.narrow(dim, start, count) if is_negative(start) is False else None
+    return Piece(whole, dim, start, size) if is_negative(start) is False else None
+
+
+def _narrow(node: fx.Node, source: IndexMap) -> IndexMap | None:
+    piece = as_piece(node)
+    return piece and source.narrow(piece.dim, piece.start, piece.size)

@@ -1,6 +1,7 @@
 """Add nodes to a graph, with the fake values that later passes and Inductor read."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import fx
 
 from ..compat.distributed import c10d
-from ..compat.fx import SIZE_OPERATORS, evaluate
+from ..compat.fx import CAST, SIZE_OPERATORS, evaluate, expression_of
 from ..compat.lowering import PLANNED
 from .aliases import mutates, shares_with_operand, views_of
 from .collectives import WAIT, Collective, Kind, collectives
@@ -58,10 +59,11 @@ def _symbol_sources(graph: fx.Graph) -> dict[Size, tuple[fx.Node, int | None]]:
     for node in graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt):
-            sources[size_of(value)] = (node, None)
+            sources[size_of(value)] = sources[expression_of(value)] = (node, None)
         elif isinstance(value, torch.Tensor):
-            for dim, size in enumerate(shape_of(node)):
-                sources.setdefault(size, (node, dim))
+            for dim, size in enumerate(value.shape):
+                sources.setdefault(size_of(size), (node, dim))
+                sources.setdefault(expression_of(size), (node, dim))
     return sources
 
 
@@ -126,6 +128,30 @@ def reshape(before: fx.Node, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
     return emit(before, aten.reshape.default, node, [emit_size(before, size) for size in shape])
 
 
+def expand(before: fx.Node, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
+    if shape_of(node) == tuple(shape):
+        return node
+    return emit(before, aten.expand.default, node, [emit_size(before, size) for size in shape])
+
+
+def cast(before: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return node if node.meta["val"].dtype == dtype else emit(before, CAST, node, dtype)
+
+
+def view_as_dtype(before: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return node if node.meta["val"].dtype == dtype else emit(before, aten.view.dtype, node, dtype)
+
+
+def transpose(before: fx.Node, matrix: fx.Node) -> fx.Node:
+    return emit(before, aten.permute.default, matrix, [1, 0])
+
+
+def emit_parts(before: fx.Node, target: Callable[..., Any], *args: Any) -> list[fx.Node]:
+    """Add a call that returns several tensors, and a node for each."""
+    node = emit(before, target, *args)
+    return [emit(before, operator.getitem, node, index) for index in range(len(node.meta["val"]))]
+
+
 def _permute(before: fx.Node, node: fx.Node, dims: list[int]) -> fx.Node:
     return node if dims == sorted(dims) else emit(before, aten.permute.default, node, dims)
 
@@ -158,6 +184,10 @@ def layout_of(node: fx.Node) -> list[Factor]:
 
 def is_contiguous(node: fx.Node) -> bool:
     return merged(layout_of(node)) == merged([Factor(product(shape_of(node)), 1)])
+
+
+def is_dense(node: fx.Node) -> bool:
+    return dense_order(layout_of(node)) is not None
 
 
 def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool = False) -> fx.Node:

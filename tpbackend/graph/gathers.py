@@ -1,169 +1,277 @@
-"""Prove that matmuls read an all-gather's result as rows that are sharded by rank."""
+"""Prove that matmuls read an all-gather's result as a matrix whose rows are sharded by rank."""
 
-import operator
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from ..compat.fx import schema_of, tags_of
-from .aliases import base_of, mutates
-from .chains import follow, moves_elements, reachable
-from .collectives import WAIT, WAIT_MANY, Collective
-from .editing import can_emit_sizes, erase_unused, laid_out_like, rearrange, replace
+from .aliases import base_of
+from .chains import follow_all, moves_after, reachable
+from .collectives import WAIT, Collective
+from .editing import (
+    can_emit_sizes,
+    emit,
+    emit_parts,
+    emit_size,
+    erase_unused,
+    is_dense,
+    laid_out_like,
+    rearrange,
+    replace,
+    reshape,
+    transpose,
+    view_as_dtype,
+)
 from .index_map import Axis, Factor, IndexMap
 from .matmuls import Matmul, as_matmul, matmuls_after
-from .refusals import Refusal, describe, mutation_between, refuse_unsupported
-from .sizes import divide, product, shape_of
+from .padding import Padding, as_unpadded
+from .placement import Placement
+from .refusals import Refusal, describe, refuse_unsupported
+from .sizes import Size, count_of, divide, normal, product, shape_of
+
+aten = torch.ops.aten
+
+# How a matmul meets the gathered matrix, by the side it is on and whether it is transposed there.
+_FORMS = {("left", False): "G @ W", ("left", True): "G.T @ W", ("right", False): "W @ G", ("right", True): "G @ W"}
+
+
+class Matrix(NamedTuple):
+    """What the matmuls of one operator must have in common."""
+
+    form: str
+    map: IndexMap  # of the gathered matrix, into the gather's result
+    padding: Padding | None  # rows of it that the matmuls leave out
+    dtypes: tuple[torch.dtype, torch.dtype]  # its own and the products'
+    fast_accumulation: bool
+
+
+@dataclass(frozen=True)
+class Use:
+    """One matmul on the gathered matrix."""
+
+    matmul: Matmul
+    matrix: Matrix
+    side: str
+    tensor: fx.Node  # that holds the whole matrix
+    bias: fx.Node | None  # the matmul's addend, if the operator can add it
+
+    @property
+    def flipped(self) -> bool:
+        """Whether it is `W @ G.T`, which is computed as the transpose of `G @ W.T`."""
+        return self.side == "right" and self.matrix.form == "G @ W"
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        weight = self.matmul.right if self.side == "left" else self.matmul.left
+        return [weight, *self.matmul.scales, *filter(None, [self.bias])]
+
+    def weight(self, at: fx.Node) -> fx.Node:
+        weight = self.matmul.right_matrix(at) if self.side == "left" else self.matmul.left_matrix(at)
+        return transpose(at, weight) if self.flipped else weight
+
+    def epilogue(self, at: fx.Node) -> list[fx.Node | None]:
+        bias = self.bias and reshape(at, self.bias, (1, count_of(self.bias)))
+        if not self.matmul.scales:
+            return [None, None, bias]
+        rows, columns = self.matmul.scales[:: -1 if self.flipped else 1]
+        if (padding := self.matrix.padding) and count_of(rows) != 1:
+            missing = emit_size(at, normal(padding.full - padding.length))
+            rows = emit(at, aten.constant_pad_nd.default, reshape(at, rows, padding[:2]), [0, missing])
+        return [reshape(at, rows, (count_of(rows), 1)), reshape(at, columns, (1, count_of(columns))), bias]
+
+    def replace_matmul(self, product: fx.Node) -> None:
+        matmul, at = self.matmul, self.matmul.node
+        if padding := self.matrix.padding:
+            product = reshape(at, product, (padding.outer, padding.full, shape_of(product)[1]))
+            product = emit(at, aten.slice.Tensor, product, 1, 0, emit_size(at, padding.length))
+        product = reshape(at, transpose(at, product) if self.flipped else product, shape_of(at))
+        if matmul.alpha != 1:
+            product = emit(at, aten.mul.Tensor, product, matmul.alpha)
+        if matmul.addend is not None and self.bias is None:
+            product = emit(at, aten.add.Tensor, product, matmul.addend, alpha=matmul.beta)
+        replace(at, laid_out_like(at, product, at))
 
 
 @dataclass(frozen=True)
 class Consumers:
-    """Matmuls whose left operand is the shards, each seen as `[outer, inner, k]`, joined on `inner`."""
+    """Matmuls on one matrix: the shards, each seen as `[outer, inner, k]`, joined on `inner`."""
 
     gather: Collective
-    matmuls: list[Matmul]
+    uses: list[Use]
     shard: IndexMap  # of `[outer, inner, k]`, into the gather's input
     maps: dict[fx.Node, IndexMap]  # of the nodes between the gather and its readers, into the gather's result
-    late: list[fx.Node]  # nodes after the gather that the weights need
+    chain: list[fx.Node]  # those nodes, also the ones without a map
     owner: fx.Node  # of the memory that the first matmul's operand views
+    recipe: str = ""  # what has been done to the shards on their receivers' behalf
+
+    def __str__(self) -> str:
+        return "with " + ", ".join(matmul.node.name for matmul in self.matmuls)
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [use.matmul for use in self.uses]
 
     @property
     def read_elsewhere(self) -> bool:
-        fused = {matmul.node for matmul in self.matmuls}
-        return any(matmul.addend in self.maps for matmul in self.matmuls) or any(
-            user not in self.maps and user not in fused for node in self.maps for user in node.users
+        inside = {*self.chain, *(matmul.node for matmul in self.matmuls)}
+        return any(matmul.addend in self.chain for matmul in self.matmuls) or any(
+            user not in inside for node in self.chain for user in node.users
         )
 
     def prepare(self) -> fx.Node:
         """Make the weights available where the gather is, and return its input as `[outer, inner, k]`."""
         at, source = self.gather.node, self.gather.inputs[0]
-        for node in self.late:
-            at.prepend(node)
-        return rearrange(at, source, IndexMap.identity(shape_of(source)).flat, self.shard.flat, self.shard.shape)
+        Placement(self.gather, self.chain).make_ready([node for use in self.uses for node in use.inputs])
+        shard = rearrange(at, source, IndexMap.identity(shape_of(source)).flat, self.shard.flat, self.shard.shape)
+        return view_as_dtype(at, shard, self.uses[0].matrix.dtypes[0])
 
     def remove_gather(self, gathered: fx.Node | None) -> None:
         """Once the matmuls are gone, serve the gather's other readers from the `gathered` matrix."""
-        root, have = self.gather.node, self.maps[self.matmuls[0].left].flat
-        rebuilt = list(dict.fromkeys((self.owner, root)))
-        chain = [node for node in self.maps if node not in rebuilt]
-        for wait in [node for node in chain if node.target is WAIT]:
-            chain.remove(wait)
-            replace(wait, wait.all_input_nodes[0])
-        # The matrix becomes the memory that the operand viewed. Tensors that had other memory still get their own.
-        for node in rebuilt:
-            chain = erase_unused(chain)
-            if node.users:
-                assert gathered is not None
-                same = rearrange(root, gathered, have, self.maps[node].flat, shape_of(node))
-                node.replace_all_uses_with(laid_out_like(root, same, node, copy=node is not self.owner))
-            node.graph.erase_node(node)
+        serve_readers(self.chain, self.maps, self.owner, gathered, self.uses[0].matrix.map.flat)
+
+    def fuse(self, operator: Any, kernels: str, timeout_s: float) -> None:
+        at, matrix, keep = self.gather.node, self.uses[0].matrix, self.read_elsewhere
+        shard, weights = self.prepare(), [use.weight(at) for use in self.uses]
+        tensors = [tensor for use in self.uses for tensor in use.epilogue(at)]
+        epilogue = (tensors if any(tensors) else [], matrix.dtypes[1], matrix.fast_accumulation)
+        settings = (kernels, timeout_s, self.gather.ranks, self.gather.group)
+        products = emit_parts(at, operator, shard, weights, *epilogue, matrix.form, keep, self.recipe, *settings)
+        # Last to first, since a matmul's addend may be an earlier one.
+        for use, result in reversed(list(zip(self.uses, products, strict=False))):
+            use.replace_matmul(result)
+        self.remove_gather(products[-1] if keep else None)
 
 
-def prove_consumers(gather: Collective) -> Consumers | Refusal:
+def serve_readers(
+    chain: list[fx.Node], maps: dict[fx.Node, IndexMap], owner: fx.Node, gathered: fx.Node | None, order: Axis
+) -> None:
+    """Remove a gather, the first node of `chain`. `gathered` holds the elements of its result in this order."""
+    root = chain[0]
+    rebuilt = list(dict.fromkeys((owner, root)))
+    rest = [node for node in chain if node not in rebuilt]
+    for wait in [node for node in rest if node.target is WAIT]:
+        rest.remove(wait)
+        replace(wait, wait.all_input_nodes[0])
+    # `gathered` becomes the memory of `owner`. Tensors that had other memory still get their own.
+    for node in rebuilt:
+        rest = erase_unused(rest)
+        if node.users:
+            assert gathered is not None
+            same = view_as_dtype(root, gathered, node.meta["val"].dtype)
+            same = rearrange(root, same, order, maps[node].flat, shape_of(node))
+            node.replace_all_uses_with(laid_out_like(root, same, node, copy=node is not owner))
+        node.graph.erase_node(node)
+
+
+def prove_consumers(
+    gather: Collective, *, general: bool = False, rows_only: Collection[fx.Node] = ()
+) -> Consumers | Refusal:
+    """Without `general`, a proof is plain: each matmul is `left @ right + addend`, with the whole matrix on the left.
+
+    The matmuls in `rows_only` are taken only if they have its rows on the left.
+    """
     nearby = matmuls_after(gather.node)
     if not nearby:
         return Refusal("no matmul reads its result directly")
     if refusal := refuse_unsupported(gather):
         return refusal
-    chain = reachable(gather.node, lambda node: filter(moves_elements, node.users))
-    maps = {gather.node: IndexMap.identity(shape_of(gather.node))}
-    for node in chain[1:]:
-        if (moved := follow(node, maps)) is not None:
-            maps[node] = moved
-
-    matmuls: list[Matmul] = []
-    shards: list[IndexMap] = []
-    late: set[fx.Node] = set()
-    refusals = []
-    for node in nearby:
-        match _prove_consumer(gather, node, maps):
-            case Refusal() as refusal:
-                refusals.append(refusal)
-            # A matmul that reads the rows in another order keeps reading the gathered tensor.
-            case (matmul, shard, needed) if not matmuls or maps[matmul.left] == maps[matmuls[0].left]:
-                matmuls.append(matmul)
-                shards.append(shard)
-                late.update(needed)
-    if not matmuls:
-        return refusals[0]
-    return Consumers(gather, matmuls, shards[0], maps, sorted(late), base_of(matmuls[0].left))
+    chain = moves_after(gather.node)
+    maps, placement = follow_all(chain, IndexMap.identity(shape_of(gather.node))), Placement(gather, chain)
+    proofs = [_prove_use(node, maps, placement, general, node in rows_only) for node in nearby]
+    uses = [use for use in proofs if isinstance(use, Use)]
+    if not uses:
+        return next(refusal for refusal in proofs if isinstance(refusal, Refusal))
+    # Rows on the left overlap best. The matmuls that read another matrix keep reading the gathered tensor.
+    first = min(uses, key=lambda use: (use.side, use.matrix.form) != ("left", "G @ W"))
+    shard = _shard_map(gather, first.matrix.map)
+    assert shard is not None
+    return Consumers(
+        gather, [use for use in uses if use.matrix == first.matrix], shard, maps, chain, base_of(first.tensor)
+    )
 
 
-def _prove_consumer(
-    gather: Collective, node: fx.Node, maps: dict[fx.Node, IndexMap]
-) -> tuple[Matmul, IndexMap, list[fx.Node]] | Refusal:
-    matmul = as_matmul(node)
-    if matmul is None:
-        return Refusal(f"{describe(node)} is not a plain product of two matrices")
-    if matmul.left not in maps:
-        if matmul.right in maps or matmul.addend in maps:
-            return Refusal(f"it is not the left operand of {node.name}")
+def _prove_use(
+    node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placement, general: bool, rows_only: bool
+) -> Use | Refusal:
+    gather, matmul = placement.gather, as_matmul(node)
+    if isinstance(matmul, Refusal):
+        return matmul
+    (m, k, n), total = matmul.shape, count_of(gather.node)
+    side, operand, shape = (
+        ("left", matmul.left, (m, k)) if matmul.left in placement.chain else ("right", matmul.right, (k, n))
+    )
+    tensor, padding = operand, None
+    if operand not in placement.chain:
         return Refusal(f"{describe(_break_in_chain(matmul, maps))} does more than regroup the shards in rank order")
-    shard = _shard_map(gather, maps[matmul.left])
-    if isinstance(shard, Refusal):
-        return Refusal(f"{node.name} {shard.reason}")
-    owner = maps[base_of(matmul.left)]
-    if not owner.covers(product(shape_of(gather.node))):
+    if not (operand in maps and maps[operand].covers(total)) and (cut := as_unpadded(operand, shape[1])):
+        tensor, padding = cut
+        shape = (product((padding.outer, padding.full)), shape[1])
+    if tensor not in maps:
+        return Refusal(f"{describe(_break_in_chain(matmul, maps))} does more than regroup the shards in rank order")
+    whole = maps[tensor].reshape(shape) if maps[tensor].covers(total) else None
+    if whole is None or (padding and not _pads_last_shards(gather, whole, padding)):
+        return Refusal(f"{node.name} reads only part of the gathered tensor")
+    turned = gather.ranks != 1 and not holds_rank(whole.axes[0], total)
+    whole, form = whole.permute((1, 0)) if turned else whole, _FORMS[side, turned]
+    if (shard := _shard_map(gather, whole)) is None:
+        return Refusal(f"{node.name} reads the shards out of rank order")
+
+    rows_on_left = side == "left" and not turned
+    if rows_only and not rows_on_left:
+        return Refusal(f"{node.name} is left for another collective, which it overlaps better")
+    if not general and (padding or not rows_on_left or not matmul.is_plain or _is_reinterpreted(gather, operand)):
+        return Refusal(f"{describe(node)} is not a plain product with the gathered rows on its left")
+    if form != "G @ W" and (padding or matmul.scales or operand.meta["val"].dtype != node.meta["val"].dtype):
+        return Refusal(f"{node.name} contracts over the gathered dimension with padding, scales or another dtype")
+    owner = base_of(tensor)
+    if not maps[owner].covers(total) or not is_dense(owner):
         return Refusal(f"{node.name} reads part of a tensor that repeats gathered elements")
-    if not can_emit_sizes(node.graph, [factor.size for factor in (*shard.flat, *owner.flat, *maps[matmul.left].flat)]):
+    sizes = [factor.size for factor in (*shard.flat, *maps[owner].flat, *whole.flat)]
+    if not can_emit_sizes(node.graph, [*sizes, *matmul.shape, *shape_of(node), *(padding or ())]):
         return Refusal(f"the sizes of {node.name} do not follow from the sizes of the graph's inputs")
-    # The fused operator takes the gather's place, so that collectives keep their order on every rank.
-    late = reachable(node, lambda user: [matmul.right] if user is node else _inputs_after(user, gather.node))
-    late = [needed for needed in late if needed is not node and needed >= gather.node]
-    blocker = next((needed for needed in late if not _may_move_up(needed)), None)
-    if blocker := blocker or mutation_between(gather.node, node) or _overtaken_wait(gather.node, matmul, late):
+
+    matrix = Matrix(form, whole, padding, (operand.meta["val"].dtype, node.meta["val"].dtype), matmul.fast_accumulation)
+    bias = matmul.addend if rows_on_left and matmul.alpha == matmul.beta == 1 else None
+    if bias is not None and (shape_of(bias)[-1:] != (n,) or count_of(bias) != n or placement.blocker([bias], node)):
+        bias = None
+    use = Use(matmul, matrix, side, tensor, bias)
+    if blocker := placement.blocker(use.inputs, node):
         return Refusal(f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}")
-    return matmul, shard, late
+    return use
 
 
-def _overtaken_wait(gather: fx.Node, matmul: Matmul, late: list[fx.Node]) -> fx.Node | None:
-    """A wait that guards a read only by standing before it, and that the read would pass on its way up."""
-    read = {base_of(source) for source in (matmul.right, *(each for node in late for each in node.all_input_nodes))}
-    node = gather
-    while (node := node.next) is not matmul.node:
-        if node.target in (WAIT, WAIT_MANY) and node not in late and read & set(map(base_of, node.all_input_nodes)):
-            return node
-    return None
+def _is_reinterpreted(gather: Collective, operand: fx.Node) -> bool:
+    return bool(operand.meta["val"].dtype != gather.node.meta["val"].dtype)
 
 
-def _inputs_after(node: fx.Node, gather: fx.Node) -> list[fx.Node]:
-    return node.all_input_nodes if node > gather else []
-
-
-def _may_move_up(node: fx.Node) -> bool:
-    if (schema := schema_of(node)) is None:
-        # Constants, parts of tuples and arithmetic on sizes.
-        return (
-            node.op == "get_attr" or node.target is operator.getitem or isinstance(node.meta.get("val"), torch.SymInt)
-        )
-    # Another library's operator might communicate.
-    pure = schema.name.startswith(("aten::", "prims::")) and torch.Tag.nondeterministic_seeded not in tags_of(node)
-    return node.target is WAIT or (pure and not mutates(node))
+def _pads_last_shards(gather: Collective, whole: IndexMap, padding: Padding) -> bool:
+    """Whether the slice is along the axis that the ranks share. Any other would waste most of the matmul."""
+    shard = _shard_map(gather, whole)
+    return shard is not None and shard.shape[0] == padding.outer
 
 
 def _break_in_chain(matmul: Matmul, maps: dict[fx.Node, IndexMap]) -> fx.Node:
     """The first node on the way to a matmul that has no index map."""
     first = next(iter(maps))
-    upstream = reachable(matmul.node, lambda node: [] if node in maps else _inputs_after(node, first))
+    upstream = reachable(matmul.node, lambda node: node.all_input_nodes if node > first and node not in maps else [])
     return next(
         node for node in upstream if node not in maps and any(parent in maps for parent in node.all_input_nodes)
     )
 
 
-def _shard_map(gather: Collective, operand: IndexMap) -> IndexMap | Refusal:
-    """Split the operand's rows into `outer`, the rank and `inner`, and leave the rank out."""
-    total = product(shape_of(gather.node))
-    if not operand.covers(total):
-        return Refusal("reads only part of the gathered tensor")
-    rows, columns = operand.axes
+def holds_rank(axis: Axis, total: Size) -> bool:
+    """The rank is the slowest digit of a position in the gather's result, which has `total` elements."""
+    return any(product(factor) == total for factor in axis)
+
+
+def _shard_map(gather: Collective, matrix: IndexMap) -> IndexMap | None:
+    """Split the matrix's rows into `outer`, the rank and `inner`, and leave the rank out."""
+    rows, columns = matrix.axes
     if gather.ranks == 1:
         return IndexMap(((), rows, columns))
-    # The rank is the slowest digit of a position in the gather's result.
     for index, factor in enumerate(rows):
-        if product(factor) == total and (rest := divide(factor.size, gather.ranks)) is not None:
-            inner: Axis = (Factor(rest, factor.stride), *rows[index + 1 :])
-            return IndexMap((rows[:index], inner, columns))
-    if any(product(factor) == total for factor in columns):
-        return Refusal("contracts over the gathered dimension")
-    return Refusal("reads the shards out of rank order")
+        if holds_rank((factor,), count_of(gather.node)) and (rest := divide(factor.size, gather.ranks)) is not None:
+            return IndexMap((rows[:index], (Factor(rest, factor.stride), *rows[index + 1 :]), columns))
+    return None

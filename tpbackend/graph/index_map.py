@@ -125,6 +125,23 @@ class IndexMap:
             shift += digit * factor.stride
         return self._with_axis(dim, both[1], shift)
 
+    def stretch(self, dim: int, size: Size, unit: Size) -> "tuple[IndexMap, Size] | None":
+        """The map into a source in which this axis is `size` long, and the axis's stride.
+
+        An axis of one entry has no stride of its own, and is given `unit`.
+        """
+        if len(self.axes[dim]) > 1:
+            return None
+        old = self.axes[dim][0] if self.axes[dim] else Factor(1, unit)
+
+        def moved(factor: Factor) -> Factor:
+            above = divide(factor.stride, product(old))
+            return factor if above is None else Factor(factor.size, product((above, size, old.stride)))
+
+        longer = IndexMap(tuple(merged(map(moved, axis)) for axis in self.axes), self.offset)
+        longer = longer._with_axis(dim, [Factor(size, old.stride)])
+        return (longer, old.stride) if longer.covers(length(longer.flat)) else None
+
     @staticmethod
     def cat(parts: Sequence["IndexMap"], dim: int) -> "IndexMap | None":
         """Equal parts of one source, evenly spaced and ascending, make a new factor."""

@@ -5,31 +5,108 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..compat.fx import CASTS, SCALED_MM, argument
+from ..compat.fx import CASTS, SCALED_MM, SCALED_MM_V2, argument
 from .chains import moves_elements, reachable
 from .collectives import Collective, Kind
+from .editing import emit, reshape
+from .refusals import Refusal, describe
+from .sizes import Size, count_of, product, shape_of, strides_of
 
 aten = torch.ops.aten
 
-MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, SCALED_MM}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+# The names of each operator's left operand, right operand and addend.
+MATMULS: dict[object, tuple[str, str, str]] = {
+    aten.mm.default: ("self", "mat2", ""),
+    aten.mm.dtype: ("self", "mat2", ""),
+    aten.bmm.default: ("self", "mat2", ""),
+    aten.addmm.default: ("mat1", "mat2", "self"),
+    aten.baddbmm.default: ("batch1", "batch2", "self"),
+    SCALED_MM: ("self", "mat2", "bias"),
+    SCALED_MM_V2: ("self", "mat2", "bias"),
+}
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """`left @ right + addend`, on matrices."""
+    """`alpha * (left @ right) * row_scale * column_scale + beta * addend`.
+
+    A batch of left operands that share one right operand counts as one tall matrix.
+    """
 
     node: fx.Node
     left: fx.Node
     right: fx.Node
     addend: fx.Node | None = None
+    alpha: float = 1
+    beta: float = 1
+    row_scale: fx.Node | None = None
+    column_scale: fx.Node | None = None
+    fast_accumulation: bool = False
+
+    @property
+    def shape(self) -> tuple[Size, Size, Size]:
+        """m, k and n."""
+        *rows, k = shape_of(self.left)
+        return product(rows), k, shape_of(self.node)[-1]
+
+    @property
+    def scales(self) -> list[fx.Node]:
+        return [scale for scale in (self.row_scale, self.column_scale) if scale is not None]
+
+    @property
+    def is_plain(self) -> bool:
+        return self.node.target in (aten.mm.default, aten.addmm.default) and self.alpha == self.beta == 1
+
+    def left_matrix(self, before: fx.Node) -> fx.Node:
+        return reshape(before, self.left, self.shape[:2])
+
+    def right_matrix(self, before: fx.Node) -> fx.Node:
+        return self.right if len(shape_of(self.right)) == 2 else emit(before, aten.select.int, self.right, 0, 0)
 
 
-def as_matmul(node: fx.Node) -> Matmul | None:
-    if node.target is aten.mm.default:
-        return Matmul(node, argument(node, "self"), argument(node, "mat2"))
-    if node.target is aten.addmm.default and argument(node, "alpha") == 1 and argument(node, "beta") == 1:
-        return Matmul(node, argument(node, "mat1"), argument(node, "mat2"), argument(node, "self"))
-    return None
+def as_matmul(node: fx.Node) -> Matmul | Refusal:
+    """The description of a node whose target is in `MATMULS`, if the kernels can compute it."""
+    left, right, addend = (argument(node, name) for name in MATMULS[node.target])
+    alpha, beta = (1 if (factor := argument(node, name)) is None else factor for name in ("alpha", "beta"))
+    scaled = node.target in (SCALED_MM, SCALED_MM_V2)
+    for each, allowed in (
+        (left, FLOAT8S if scaled else FLOATS),
+        (right, FLOAT8S if scaled else FLOATS),
+        (node, FLOATS),
+    ):
+        if (dtype := each.meta["val"].dtype) not in allowed:
+            names = ", ".join(str(each).removeprefix("torch.") for each in allowed)
+            return Refusal(f"its dtype is {dtype}; there, the kernels take {names}")
+    # With an alpha or a beta of zero, BLAS does not read that term, NaNs and all.
+    if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
+        return Refusal(f"{describe(node)} has an alpha or beta that is symbolic, or an alpha of zero")
+    if len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
+        return Refusal(f"{describe(node)} has another right operand for each matrix of its batch")
+    if not scaled:
+        return Matmul(node, left, right, addend if beta else None, alpha, beta)
+    scales = [argument(node, name) for name in ("scale_a", "scale_b")]
+    if node.target is SCALED_MM_V2:
+        # Recipes 0 and 1 scale the whole tensor and each row.
+        recipes = [*argument(node, "recipe_a"), *argument(node, "recipe_b")]
+        usual = len(recipes) == 2 and set(recipes) <= {0, 1} and not argument(node, "contraction_dim")
+        scales = [scale for pair in scales for scale in pair] if usual else []
+    m, n = shape_of(node)
+    if len(scales) != 2 or not all(map(_is_scale, scales, ((m, 1), (1, n)))):
+        return Refusal(f"{describe(node)} has scales for blocks; the kernels take them for each tensor or row")
+    return Matmul(node, left, right, addend, 1, 1, scales[0], scales[1], argument(node, "use_fast_accum"))
+
+
+def _repeats_one_matrix(batch: fx.Node) -> bool:
+    while batch.target is aten.clone.default:
+        batch = batch.all_input_nodes[0]
+    return shape_of(batch)[0] == 1 or (strides_of(batch)[0] == 0 and shape_of(batch)[0] != 0)
+
+
+def _is_scale(scale: fx.Node, shape: tuple[Size, Size]) -> bool:
+    return scale.meta["val"].dtype == torch.float32 and (count_of(scale) == 1 or shape_of(scale) == shape)
 
 
 def _passes_through(node: fx.Node) -> bool:
@@ -39,9 +116,16 @@ def _passes_through(node: fx.Node) -> bool:
 
 
 def matmuls_after(node: fx.Node) -> list[fx.Node]:
-    """The matmuls of any kind that read `node`'s elements, however they are rearranged or cast."""
+    """The matmuls of any kind that multiply `node`'s elements, however they are rearranged or cast."""
     chain = reachable(node, lambda parent: filter(_passes_through, parent.users))
-    return sorted({user for parent in chain for user in parent.users if user.target in MATMULS})
+    return sorted(
+        {
+            user
+            for parent in chain
+            for user in parent.users
+            if user.target in MATMULS and any(argument(user, name) is parent for name in MATMULS[user.target][:2])
+        }
+    )
 
 
 def matmuls_before(node: fx.Node, *, summed: bool) -> list[fx.Node]:

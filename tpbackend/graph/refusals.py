@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from ..compat.fx import depends_on_data
@@ -11,8 +10,6 @@ from .collectives import Collective
 from .editing import has_known_size
 from .sizes import shape_of
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
 
 @dataclass(frozen=True)
 class Refusal:
@@ -20,7 +17,7 @@ class Refusal:
 
 
 def refuse_unsupported(collective: Collective) -> Refusal | None:
-    """What rules out any fusion of a gather or scatter. None of it differs between ranks."""
+    """What rules out any fusion of a collective. None of it differs between ranks."""
     source = collective.inputs[0]
     tensor = source.meta["val"]
     if mutates(collective.node):
@@ -29,8 +26,6 @@ def refuse_unsupported(collective: Collective) -> Refusal | None:
         return Refusal("it has a config for its backend, which the fused operator could not honour")
     if collective.group is None:
         return Refusal("its process group is known only at run time")
-    if tensor.dtype not in _DTYPES:
-        return Refusal(f"its dtype is {tensor.dtype}; the kernels take bfloat16, float16 and float32")
     if tensor.device.type not in ("cpu", "cuda"):
         return Refusal(f"it is on {tensor.device.type}; the kernels run on CUDA and CPU")
     if depends_on_data(tensor) or not has_known_size(source):
@@ -40,9 +35,15 @@ def refuse_unsupported(collective: Collective) -> Refusal | None:
     return None
 
 
+def refuse_reduction(collective: Collective) -> Refusal | None:
+    if collective.reduction in ("sum", "avg"):
+        return None
+    return Refusal(f"its reduction is {collective.reduction or 'not a plain one'}; only sum and avg are fused")
+
+
 def mutation_between(first: fx.Node, last: fx.Node) -> fx.Node | None:
     """A node that writes to memory, across which no read may move."""
-    while (first := first.next) is not last:
+    while first < last and (first := first.next) is not last:
         if mutates(first):
             return first
     return None

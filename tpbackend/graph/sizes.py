@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import fx
 
-from ..compat.fx import expression_of
+from ..compat.fx import guarded_expression_of, unless_empty
 
 # An int, or an expanded sympy expression, so that == compares values.
 Size: TypeAlias = Any
@@ -22,7 +22,7 @@ def normal(size: Size) -> Size:
 
 
 def size_of(value: int | torch.SymInt | fx.Node) -> Size:
-    return normal(expression_of(value.meta["val"] if isinstance(value, fx.Node) else value))
+    return normal(guarded_expression_of(value.meta["val"] if isinstance(value, fx.Node) else value))
 
 
 def shape_of(node: fx.Node) -> tuple[Size, ...]:
@@ -30,7 +30,11 @@ def shape_of(node: fx.Node) -> tuple[Size, ...]:
 
 
 def strides_of(node: fx.Node) -> tuple[Size, ...]:
-    return tuple(size_of(stride) for stride in node.meta["val"].stride())
+    return tuple(normal(unless_empty(size_of(stride))) for stride in node.meta["val"].stride())
+
+
+def count_of(node: fx.Node) -> Size:
+    return product(shape_of(node))
 
 
 def product(sizes: Iterable[Size]) -> Size:

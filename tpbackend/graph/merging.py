@@ -1,0 +1,110 @@
+"""Find reductions whose results are only added to one another, so that one reduction of the sum can replace them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..compat.fx import CASTS, argument
+from .aliases import mutates
+from .chains import keeps_order, moves_elements, operands
+from .collectives import WAIT, Collective, Kind, collectives
+from .editing import emit, erase_unused, is_contiguous, is_dense, laid_out_like, replace
+from .refusals import mutation_between
+from .sizes import shape_of, size_of
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Term:
+    collective: Collective
+    path: list[fx.Node]  # from the collective to the operand of an add, each the only reader of the one before
+
+
+@dataclass(frozen=True)
+class Merger:
+    terms: list[_Term]
+
+    @property
+    def merged(self) -> list[Collective]:
+        return [term.collective for term in self.terms[:-1]]
+
+    @property
+    def into(self) -> Collective:
+        """The last one, since all the inputs are ready there."""
+        return self.terms[-1].collective
+
+    def merge(self) -> None:
+        at = self.into.node
+        total, *others = (term.collective.inputs[0] for term in self.terms)
+        for other in others:
+            total = emit(at, aten.add.Tensor, total, other)
+        at.replace_input_with(self.into.inputs[0], laid_out_like(at, total, self.into.inputs[0]))
+        for term in self.terms[:-1]:
+            (add,) = term.path[-1].users
+            (rest,) = (operand for operand in add.all_input_nodes if operand is not term.path[-1])
+            # Only the outermost add has readers that may rely on its strides.
+            replace(add, laid_out_like(add, rest, add) if _outermost(add) is add else rest)
+            erase_unused(term.path)
+
+
+def mergers(graph: fx.Graph) -> list[Merger]:
+    alike: dict[Any, list[_Term]] = defaultdict(list)
+    for collective in collectives(graph, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER):
+        source = collective.inputs[0]
+        linear = collective.reduction in ("sum", "avg") and source.meta["val"].is_floating_point()
+        if not linear or mutates(collective.node) or collective.configured or collective.group is None:
+            continue
+        path = [collective.node]
+        while (reader := _only_reader(path[-1])) and _is_linear(reader) and operands(reader) == path[-1:]:
+            path.append(reader)
+        if reader and _adds_alike(reader) and is_contiguous(source) and source.meta["val"].itemsize > 1:
+            call = (collective.kind, collective.group, collective.reduction, shape_of(source), source.meta["val"].dtype)
+            alike[_outermost(reader), call, _effect(path)].append(_Term(collective, path))
+    return [
+        Merger(terms)
+        for (total, *_), terms in alike.items()
+        if len(terms) > 1 and not mutation_between(terms[0].collective.node, total)
+    ]
+
+
+def _only_reader(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _is_linear(node: fx.Node) -> bool:
+    """Whether it moves one tensor's elements, or widens them."""
+    tensor = node.meta.get("val")
+    if not isinstance(tensor, torch.Tensor) or not (moves_elements(node) or node.target in CASTS):
+        return False
+    source = operands(node)[0].meta["val"]
+    exact = isinstance(source, torch.Tensor) and torch.promote_types(source.dtype, tensor.dtype) == tensor.dtype
+    return exact and source.device == tensor.device
+
+
+def _effect(path: list[fx.Node]) -> str:
+    """Equal for paths that put each element in the same place."""
+    steps = [
+        node for node in path[1:] if node.target is not WAIT and node.target not in CASTS and not keeps_order(node)
+    ]
+    settings = [(node.args[1:], node.kwargs) for node in steps]
+    return repr([(node.target, shape_of(operands(node)[0])) for node in steps]) + repr(fx.map_arg(settings, size_of))
+
+
+def _adds_alike(node: fx.Node) -> bool:
+    """Whether it adds two different tensors of its own shape and dtype."""
+    if node.target is not aten.add.Tensor or argument(node, "alpha") != 1 or len(node.all_input_nodes) != 2:
+        return False
+    tensors = [each.meta.get("val") for each in node.all_input_nodes]
+    if not all(isinstance(tensor, torch.Tensor) and tensor.dtype == node.meta["val"].dtype for tensor in tensors):
+        return False
+    return is_dense(node) and all(shape_of(operand) == shape_of(node) for operand in node.all_input_nodes)
+
+
+def _outermost(add: fx.Node) -> fx.Node:
+    while (reader := _only_reader(add)) and _adds_alike(reader):
+        add = reader
+    return add

@@ -1,0 +1,72 @@
+"""Prove that an all-gather's input is a whole sum of matmuls, as logits are."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from .chains import as_piece, follow_all, moves_after, operands
+from .collectives import Collective
+from .editing import emit_parts, is_dense
+from .gathers import holds_rank, serve_readers
+from .index_map import Factor, IndexMap, merged
+from .matmuls import matmuls_before
+from .refusals import Refusal, describe
+from .sizes import Size, count_of, product
+from .sums import Partial, prove_partial
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class GatheredProduct:
+    partial: Partial
+    chain: list[fx.Node]
+    maps: dict[fx.Node, IndexMap]  # into every rank's product, stacked
+    joined: fx.Node | None  # a cat that puts the products side by side, which the operator then does
+
+    def __str__(self) -> str:
+        return str(self.partial)
+
+    def fuse(self, operator: Any, kernels: str, timeout_s: float) -> None:
+        partial, root = self.partial, self.chain[0]
+        arguments = (*partial.terms(), *partial.epilogue(), self.joined is not None)
+        settings = (kernels, timeout_s, partial.collective.ranks, partial.collective.group)
+        whole, *kept = emit_parts(partial.place, operator, *arguments, *settings)
+        order = self.maps[self.joined].flat if self.joined else IndexMap.identity([count_of(root)]).flat
+        serve_readers(self.chain, self.maps, self.joined or root, whole, order)
+        partial.remove(kept)
+
+
+def prove_gathered_product(gather: Collective, *, spare: Collection[fx.Node] = ()) -> GatheredProduct | Refusal | None:
+    """None if no matmul comes directly before it. The matmuls in `spare` are left for other collectives."""
+    if not matmuls_before(gather.inputs[0], summed=True):
+        return None
+    partial = prove_partial(gather)
+    if isinstance(partial, Refusal):
+        return partial
+    if any(matmul.node in spare for matmul in partial.matmuls):
+        return Refusal("its matmul is left for another collective, which it overlaps better")
+    (m, n), own = partial.held.shape, partial.held.map
+    if not partial.held.is_whole or not own.axes:
+        return Refusal("its input is not the matmul's whole result")
+    chain, rank = moves_after(gather.node), Factor(gather.ranks, product((m, n)))
+    maps = follow_all(chain, IndexMap((merged((rank, *own.axes[0])), *own.axes[1:])))
+    if cut := next((node for node in chain if _unpads(node, maps, product(rank), rank.stride)), None):
+        return Refusal(f"{describe(cut)} cuts its shards short, so some ranks may pad their matmul's result")
+    side_by_side = merged((Factor(m, n), rank, Factor(n, 1)))
+    cats = [node for node in maps if node.target is aten.cat.default and is_dense(node)]
+    joined = next((node for node in cats if maps[node].flat == side_by_side and maps[node].offset == 0), None)
+    return GatheredProduct(partial, chain, maps, joined)
+
+
+def _unpads(node: fx.Node, maps: dict[fx.Node, IndexMap], total: Size, shard: Size) -> bool:
+    """Every rank sees the slice that follows an uneven gather, but only some see a pad before it."""
+    if node.target is not aten.slice.Tensor or count_of(node) == count_of(operands(node)[0]):
+        return False
+    piece, whole = as_piece(node), maps.get(operands(node)[0])
+    if piece is None or whole is None or not whole.covers(total):
+        return True
+    return holds_rank(whole.axes[piece.dim], total) and count_of(node) != shard

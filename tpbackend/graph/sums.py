@@ -1,0 +1,312 @@
+"""Prove that a collective's input is a sum of matmuls, scaled, added to and rearranged."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..compat.fx import CASTS, argument
+from .chains import follow, moves_elements, operands, reachable
+from .collectives import Collective
+from .editing import can_emit_sizes, cast, erase_unused, is_dense, laid_out_like, rearrange, transpose
+from .epilogues import Extra, Varies, as_extra, emit_epilogue
+from .index_map import IndexMap
+from .matmuls import FLOATS, MATMULS, Matmul, as_matmul
+from .padding import Padding, as_padded
+from .refusals import Refusal, describe, mutation_between, refuse_unsupported
+from .sizes import Size, divide, product, shape_of
+
+aten = torch.ops.aten
+
+_SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+_SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+_NO_MATMUL = Refusal("its input does not come directly from a matmul that is still unfused")
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`sum(matmuls) * scales + addends`, a matrix of this shape, first held by the node `root`."""
+
+    root: fx.Node
+    shape: tuple[Size, Size]
+    matmuls: tuple[Matmul, ...]
+    scales: tuple[Extra, ...] = ()
+    addends: tuple[Extra, ...] = ()
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        extras = [extra.tensor for extra in (*self.scales, *self.addends) if extra.tensor is not None]
+        return [*(side for matmul in self.matmuls for side in (matmul.left, matmul.right)), *extras]
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a node holds of a sum. With `padding`, the map is into the sum with those rows of zeros."""
+
+    sum: Sum
+    map: IndexMap
+    parents: tuple[fx.Node, ...] = ()  # that hold parts of the same sum
+    padding: Padding | None = None
+
+    @property
+    def shape(self) -> tuple[Size, Size]:
+        rows, columns = self.sum.shape
+        return product((self.padding.outer, self.padding.full)) if self.padding else rows, columns
+
+    @property
+    def is_whole(self) -> bool:
+        return self.padding is None and self.map.covers(product(self.shape))
+
+    def padded(self, dim: int, size: Size) -> "Held | None":
+        """With the axis `dim`, which must run along the sum's rows, made `size` long."""
+        rows, columns = self.shape
+        if not self.is_whole or (stretched := self.map.stretch(dim, size, columns)) is None:
+            return None
+        step = divide(stretched[1], columns)
+        if step is None or (outer := divide(rows, length := product((self.map.shape[dim], step)))) is None:
+            return None
+        return Held(self.sum, stretched[0], self.parents, Padding(outer, length, product((size, step))))
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A collective's input as one rank's partial product, which a fused operator can compute."""
+
+    collective: Collective
+    held: Held  # by the collective's input
+    transposed: bool  # the sum is of the matmuls' transposes
+    nodes: list[fx.Node]  # the matmuls, and all between them and the collective
+    kept: IndexMap | None  # the map of the sum's root, if other nodes read it too
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return list(self.held.sum.matmuls)
+
+    @property
+    def place(self) -> fx.Node:
+        """The fused operator goes before this node. Other readers may come before the collective."""
+        return self.held.sum.root if self.kept else self.collective.node
+
+    @property
+    def is_plain(self) -> bool:
+        total, dtype = self.held.sum, self.collective.inputs[0].meta["val"].dtype
+        plain = all(matmul.is_plain and matmul.left.meta["val"].dtype == dtype for matmul in total.matmuls)
+        return plain and not (total.scales or total.addends or self.transposed or self.kept or self.held.padding)
+
+    def __str__(self) -> str:
+        return "with " + " + ".join(matmul.node.name for matmul in self.matmuls)
+
+    def terms(self) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The left and the right operands, as matrices."""
+        at = self.place
+        lefts, rights = [m.left_matrix(at) for m in self.matmuls], [m.right_matrix(at) for m in self.matmuls]
+        if self.transposed:
+            return [transpose(at, right) for right in rights], [transpose(at, left) for left in lefts]
+        return lefts, rights
+
+    def epilogue(self) -> tuple[Any, ...]:
+        """The arguments of a fused operator that follow its operands."""
+        total, like = self.held.sum, self.collective.inputs[0].meta["val"]
+        tensors = emit_epilogue(self.place, total.scales, total.addends, total.shape, like.device)
+        return tensors if any(tensors) else [], like.dtype, total.matmuls[0].fast_accumulation, self.kept is not None
+
+    def remove(self, kept: list[fx.Node]) -> None:
+        """Once the collective is gone, remove the matmuls, and serve their other readers from the operator's copy."""
+        root = self.held.sum.root
+        if self.kept:
+            same = rearrange(root, kept[0], IndexMap.identity(self.held.sum.shape).flat, self.kept.flat, shape_of(root))
+            root.replace_all_uses_with(laid_out_like(root, cast(root, same, root.meta["val"].dtype), root))
+        erase_unused(self.nodes)
+
+
+def prove_partial(collective: Collective, *, transposed: bool = False) -> Partial | Refusal:
+    source = collective.inputs[0]
+    candidates = reachable(source, _parents)
+    if not any(node.target in MATMULS for node in candidates):
+        return _NO_MATMUL
+    if refusal := refuse_unsupported(collective):
+        return refusal
+    # A part of the sum that others need stays in the graph, and joins the rest as an addend.
+    needed: dict[fx.Node, Refusal] = {}
+    while True:
+        found = _trace(candidates, needed, transposed)
+        held = found[source]
+        if isinstance(held, Refusal):
+            return held
+        holders = {node: each for node, each in found.items() if isinstance(each, Held)}
+        nodes = reachable(source, lambda node, holders=holders: holders[node].parents)  # type: ignore[misc]
+        nodes = reachable(source, lambda node, inside=set(nodes): _links(node, inside))  # type: ignore[misc]
+        readers = _other_readers(nodes, held.sum, collective.node)
+        parts = {node: reader for node, reader in readers.items() if node < held.sum.root}
+        if not parts:
+            break
+        for node, reader in parts.items():
+            needed[node] = Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}")
+
+    total, root, kept = held.sum, holders[held.sum.root], None
+    if readers:
+        exact = source.meta["val"].dtype in (total.root.meta["val"].dtype, torch.float32)
+        if not (exact and root.is_whole and is_dense(total.root)):
+            node, reader = next(iter(readers.items()))
+            return Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}")
+        kept = root.map
+    if blocker := mutation_between(min(matmul.node for matmul in total.matmuls), collective.node):
+        return Refusal(f"{describe(blocker)} writes to memory between the matmul and the collective")
+    maps = [held.map, root.map, *(extra.onto for extra in total.addends if extra.onto)]
+    sizes = [factor.size for each in maps for axis in each.axes for factor in axis]
+    if not can_emit_sizes(source.graph, [*sizes, *(size for matmul in total.matmuls for size in matmul.shape)]):
+        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs")
+    return Partial(collective, held, transposed, nodes, kept)
+
+
+def _parents(node: fx.Node) -> list[fx.Node]:
+    """The nodes of which `node` may be a linear function."""
+    if moves_elements(node) or node.target in CASTS or node.target is aten.constant_pad_nd.default:
+        return operands(node)
+    if node.target in MATMULS:
+        values = [argument(node, MATMULS[node.target][2])]
+    else:
+        values = list(node.args[:2]) if node.target in _SIGNS or node.target in _SCALINGS else []
+    return [value for value in values if isinstance(value, fx.Node) and isinstance(value.meta.get("val"), torch.Tensor)]
+
+
+def _links(node: fx.Node, inside: set[fx.Node]) -> list[fx.Node]:
+    """The parents of `node` that go with it. Those of a padded tensor are its chunks, which hold nothing of note."""
+    if node.target is aten.constant_pad_nd.default or moves_elements(node):
+        return [part for part in operands(node) if part.op == "call_function" and part.target is not aten.full.default]
+    return [parent for parent in _parents(node) if parent in inside]
+
+
+def _other_readers(nodes: list[fx.Node], total: Sum, collective: fx.Node) -> dict[fx.Node, fx.Node]:
+    inside = {*nodes, collective}
+    readers = {node: user for node in nodes for user in node.users if user not in inside}
+    return readers | {node: total.root for node in total.inputs if node in inside}
+
+
+Found = dict[fx.Node, Held | Refusal]
+
+
+def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: bool) -> Found:
+    found: Found = {}
+    for node in nodes:
+        parents = [found[parent] for parent in _parents(node)]
+        tensor = node.meta.get("val")
+        if node in needed:
+            found[node] = needed[node]
+        elif node.target in MATMULS:
+            found[node] = _multiplied(node, found, transposed)
+        elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
+            found[node] = next((parent for parent in parents if parent is not _NO_MATMUL), _NO_MATMUL)
+        elif isinstance(tensor, torch.Tensor) and tensor.dtype not in FLOATS:
+            found[node] = Refusal(f"{describe(node)} turns the matmul's result into {tensor.dtype}")
+        elif node.target in _SIGNS:
+            alpha = argument(node, "alpha")
+            factors = (1, _SIGNS[node.target] * alpha) if isinstance(alpha, int | float) else (1, None)
+            found[node] = _added(node, list(zip(node.args[:2], factors, strict=True)), found)
+        elif node.target in _SCALINGS:
+            found[node] = _scaled(node, found)
+        else:
+            found[node] = _moved(node, found)
+    return found
+
+
+def _pads_a_sum(node: fx.Node, found: Found) -> bool:
+    return (padded := as_padded(node)) is not None and isinstance(found.get(padded[0]), Held)
+
+
+def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal:
+    matmul = as_matmul(node)
+    if isinstance(matmul, Refusal):
+        return matmul
+    m, _, n = matmul.shape
+    shape = (n, m) if transposed else (m, n)
+    order = IndexMap.identity(shape).permute((1, 0) if transposed else (0, 1)).reshape(shape_of(node))
+    if order is None:
+        return Refusal("it is empty")
+    factors = [*matmul.scales, *([matmul.alpha] if matmul.alpha != 1 else [])]
+    scales = [as_extra(factor, 1, order, shape, node.meta["val"].device) for factor in factors]
+    if None in scales:
+        return Refusal(f"a scale of {node.name} is on another device")
+    held = Held(Sum(node, shape, (matmul,), tuple(filter(None, scales))), order)
+    return held if matmul.addend is None else _with_term(node, held, matmul.addend, matmul.beta, found)
+
+
+def _moved(node: fx.Node, found: Found) -> Held | Refusal:
+    refusal = Refusal(f"{describe(node)} does more than regroup the matmul's rows in rank order")
+    if (padded := as_padded(node)) and isinstance(whole := found.get(padded[0]), Held):
+        size = shape_of(node)[padded[1]]
+        longer = whole if size == whole.map.shape[padded[1]] else whole.padded(padded[1], size)
+        return dataclasses.replace(longer, parents=(padded[0],)) if longer else refusal
+    parts = {part: held for part in operands(node) if isinstance(held := found[part], Held)}
+    first = next(iter(parts.values()))
+    if node.target in CASTS:
+        same_device = node.meta["val"].device == operands(node)[0].meta["val"].device
+        moved = first.map if same_device else None
+    elif node.target is aten.view.dtype or any(
+        h.sum is not first.sum or h.padding != first.padding for h in parts.values()
+    ):
+        moved = None
+    else:
+        moved = follow(node, {part: held.map for part, held in parts.items()})
+    return Held(first.sum, moved, tuple(parts), first.padding) if moved else refusal
+
+
+def _added(node: fx.Node, terms: list[tuple[Any, float | None]], found: Found) -> Held | Refusal:
+    """Extend the later term's sum, so that what cannot join it has been computed by then."""
+    result: Held | Refusal = Refusal(f"{describe(node)} negates, scales or broadcasts the matmul's result")
+    choices = [index for index, (term, factor) in enumerate(terms) if factor == 1 and isinstance(found.get(term), Held)]
+    for index in sorted(choices, key=lambda index: terms[index][0], reverse=True):
+        term, (other, factor) = terms[index][0], terms[1 - index]
+        if isinstance(held := found[term], Held) and shape_of(term) == shape_of(node) and factor is not None:
+            return _with_term(node, dataclasses.replace(held, parents=(term,)), other, factor, found)
+    return result
+
+
+def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found) -> Held | Refusal:
+    ours, other = held.sum, found.get(term)
+    if isinstance(other, Held) and factor == 1 and _share_an_accumulator(held, other):
+        matmuls = tuple(sorted((*ours.matmuls, *other.sum.matmuls), key=lambda matmul: matmul.node))
+        total = Sum(node, ours.shape, matmuls, (), ours.addends + other.sum.addends)
+        return Held(total, held.map, (*held.parents, term), held.padding)
+    addend = as_extra(term, factor, held.map, ours.shape, node.meta["val"].device) if held.is_whole else None
+    if addend is None:
+        return Refusal(
+            f"{describe(node)} adds to a part of the matmul's result, or adds what is not a tensor on its device"
+        )
+    return Held(dataclasses.replace(ours, root=node, addends=(*ours.addends, addend)), held.map, held.parents)
+
+
+def _share_an_accumulator(first: Held, second: Held) -> bool:
+    a, b = first.sum, second.sum
+    return (
+        (first.map, first.padding, a.shape) == (second.map, second.padding, b.shape)
+        and not (a.scales or b.scales)
+        and a.matmuls[0].left.meta["val"].dtype == b.matmuls[0].left.meta["val"].dtype
+        and set(a.matmuls).isdisjoint(b.matmuls)
+    )
+
+
+def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
+    refusal = Refusal(f"{describe(node)} scales by more than a number, a row's scale and a column's, or after a bias")
+    term, factor = node.args[:2]
+    if node.target in (aten.div.Tensor, aten.div.Scalar):
+        factor = 1 / factor if isinstance(factor, int | float) and factor else None
+    elif not isinstance(found.get(term), Held):  # type: ignore[arg-type]
+        term, factor = factor, term
+    held = found.get(term)  # type: ignore[arg-type]
+    if not isinstance(term, fx.Node) or not isinstance(held, Held):
+        return refusal
+    if held.sum.addends or not held.is_whole or shape_of(term) != shape_of(node):
+        return refusal
+    # torchao multiplies the rows' scales by the columns' first.
+    outer = (
+        isinstance(factor, fx.Node) and factor.target is aten.mul.Tensor and factor.meta["val"].dtype == torch.float32
+    )
+    for factors in ([factor], factor.args if outer else [factor]):  # type: ignore[union-attr]
+        scales = [as_extra(each, 1, held.map, held.shape, node.meta["val"].device) for each in factors]
+        if all(scale and scale.varies is not Varies.BY_BOTH for scale in scales):
+            total = dataclasses.replace(held.sum, root=node, scales=(*held.sum.scales, *filter(None, scales)))
+            return Held(total, held.map, (term,))
+    return refusal
