@@ -71,7 +71,9 @@ def prove_conversion(gather: Collective) -> Conversion | None:
         return multiplied and (only_casts or node.meta["val"].dtype in FLOAT8S)
 
     first = next(filter(is_target, steps), None)
-    targets = [node for node in steps if first and steps[node] == steps[first] and node.target in CASTS and is_dense(node)]
+    targets = [
+        node for node in steps if first and steps[node] == steps[first] and node.target in CASTS and is_dense(node)
+    ]
     if not targets or mutation_between(gather.node, targets[-1]):
         return None
     used = {node: steps[node] for node in sorted({node for target in targets for node in ancestors(target)})}
