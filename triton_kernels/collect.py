@@ -10,6 +10,7 @@ from . import operands, scatter, tuning
 from .collect_kernels import GATHER, ONE_SHOT, TWO_SHOT, collect_tiles, leave, offer
 from .launch import Chip, Launch, ceil_div, chip_of
 from .products import Epilogue, Terms
+from .scatter import Product
 from .state import Call
 from .steps import Branch, Copy, Step, run
 from .tuning import Tile
@@ -54,26 +55,9 @@ class Problem(NamedTuple):
         return memory.view(self.dtype).as_strided((self.m, self.n), (self.row_bytes // self.dtype.itemsize, 1))
 
 
-class Product(NamedTuple):
-    """What differs between ranks."""
-
-    terms: Terms
-    epilogue: Epilogue
-    kept: torch.Tensor | None  # gets a copy
-
-    def rows(self, start: int, stop: int) -> "Product":
-        if start == 0 and stop >= self.terms[0][0].shape[0]:
-            return self
-
-        def cut(x: torch.Tensor | None) -> torch.Tensor | None:
-            return x if x is None or len(x) == 1 else x[start:stop]
-
-        epilogue = self.epilogue._replace(row_scale=cut(self.epilogue.row_scale), addend=cut(self.epilogue.addend))
-        return Product([(a[start:stop], b) for a, b in self.terms], epilogue, cut(self.kept))
-
-    def matmul(self, chip: Chip, tile: Tile, call: Call, partial: torch.Tensor) -> Launch:
-        order = (0, 1, _GROUP_ROWS // tile.m)
-        return scatter.matmul_launch(chip, tile, call, self.terms, self.epilogue, partial, order, False, self.kept)
+def _matmul(chip: Chip, tile: Tile, call: Call, product: Product, partial: torch.Tensor) -> Launch:
+    terms, epilogue, kept = product
+    return scatter.matmul_launch(chip, tile, call, terms, epilogue, partial, (0, 1, _GROUP_ROWS // tile.m), False, kept)
 
 
 def takes_two_shots(fast_link: bool, problem: Problem) -> bool:
@@ -110,7 +94,7 @@ def plan_pull(
     else:
         way, peer_vectors = TWO_SHOT if takes_two_shots(call.fast_link, problem) else ONE_SHOT, 0
     first = (call.state, out, out.stride(-2) // lanes, peer_vectors, call.rank, call.signature, call.timeout_ns)
-    yield product.matmul(chip, tile, call, problem.matrix(call.slot))
+    yield _matmul(chip, tile, call, product, problem.matrix(call.slot))
     yield _outline(chip, tile, problem, way.value).after(first)
 
 
@@ -142,7 +126,7 @@ def plan_engine_reduce(
     size = inner * problem.row_bytes
     sums = problem._replace(m=inner).matrix(call.slot[call.rank * size :])
     scattered = scatter.Problem(1, ranks, inner, n, dtype, average=reduction == "avg")
-    yield from scatter.plan_push(chip, tile, call, scattered, scatter.Product(*product), out, sums)
+    yield from scatter.plan_push(chip, tile, call, scattered, product, out, sums)
     yield from _offer(chip, call, 0)
     for owner in _peers(call):
         yield Copy(out.data_ptr() + owner * size, call.slots[owner] + owner * size, size)
@@ -158,7 +142,7 @@ def plan_engine_gather(
     height = max(ceil_div(blocks, _CHUNKS), chip.multiprocessors // columns) * tile.m
     for chunk, start in enumerate(range(0, m, height)):
         stop = min(start + height, m)
-        yield product.rows(start, stop).matmul(chip, tile, call, partial[start:stop])
+        yield _matmul(chip, tile, call, product.rows(start, stop), partial[start:stop])
         yield from _offer(chip, call, blocks * columns + chunk)  # the matmuls raise the flags below
         for peer in _peers(call):
             target = out.data_ptr() + peer * out.stride(0) * out.itemsize + start * row_bytes
@@ -166,13 +150,13 @@ def plan_engine_gather(
     yield from _leave(chip, call)
 
 
-def _slices(chip: Chip, call: Call, problem: Problem) -> Iterator[tuple[int, int, bool]]:
+def slices(chip: Chip, fast_link: bool, problem: Problem) -> Iterator[tuple[int, int, bool]]:
     """Where each slice starts and stops, and whether the copy engine moves it."""
     height, owners = problem.slice_rows(), problem.ranks if problem.reduction else 1
     for start in range(0, problem.m, height):
         stop = min(start + height, problem.m)
         inner = (stop - start) // owners
-        if inner and tuning.uses_copy_engine(chip, call.fast_link, inner * problem.row_bytes):
+        if inner and tuning.uses_copy_engine(chip, fast_link, inner * problem.row_bytes):
             yield start, start + inner * owners, True
             start += inner * owners  # the few rows that the ranks do not divide are a slice of their own
         if start < stop:
@@ -192,26 +176,23 @@ def _collect(
         out.copy_(packed)
 
 
-def _empty(rows: int, problem: Problem, device: torch.device) -> torch.Tensor:
-    lanes = problem.row_bytes // problem.dtype.itemsize
-    padded = torch.empty(rows, lanes, dtype=problem.dtype, device=device)
-    return padded if lanes == problem.n else padded[:, : problem.n]
-
-
 def matmul_collect(
     call: Call, tile: Tile, problem: Problem, terms: Terms, epilogue: Epilogue, keep: bool, side_by_side: bool
 ) -> list[torch.Tensor]:
     """All ranks' products, reduced or gathered, then this rank's own if `keep` is set. Nothing may be empty."""
-    (ranks, m, n, _, reduction), device = problem, call.slot.device
+    (ranks, m, n, dtype, reduction), like = problem, terms[0][0]
     if reduction:
-        out = result = _empty(m, problem, device)
+        out = result = operands.empty_matrix(m, n, like, dtype)
     else:
-        result = _empty(ranks * m, problem, device)
+        result = operands.empty_matrix(ranks * m, n, like, dtype)
         out = result.unflatten(0, (m, ranks)).transpose(0, 1) if side_by_side else result.unflatten(0, (ranks, m))
-    product = Product(terms, epilogue, _empty(m, problem, device) if keep else None)
-    chip = chip_of(device)
-    for start, stop, by_engine in _slices(chip, call, problem):
-        part = out if stop - start == m else out[..., start:stop, :]
-        _collect(chip, tile, call, problem._replace(m=stop - start), product.rows(start, stop), part, by_engine)
+    product = Product(terms, epilogue, operands.empty_matrix(m, n, like, dtype) if keep else None)
+    chip = chip_of(like.device)
+    for start, stop, by_engine in slices(chip, call.fast_link, problem):
+        if stop - start == m:
+            _collect(chip, tile, call, problem, product, out, by_engine)
+        else:
+            part = problem._replace(m=stop - start)
+            _collect(chip, tile, call, part, product.rows(start, stop), out[..., start:stop, :], by_engine)
     result = result.contiguous().view(m, ranks * n) if side_by_side else result.contiguous()
     return [result] if product.kept is None else [result, product.kept.contiguous()]

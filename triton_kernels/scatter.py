@@ -71,6 +71,13 @@ class Product(NamedTuple):
         epilogue = Epilogue(dtype, row_scale, cut(column_scale), cut(addend), fast_accumulation)
         return Product([(a, b[:, start:stop]) for a, b in self.terms], epilogue, cut(self.kept))
 
+    def rows(self, start: int, stop: int) -> "Product":
+        def cut(matrix: torch.Tensor | None) -> torch.Tensor | None:
+            return matrix if matrix is None or len(matrix) == 1 else matrix[start:stop]
+
+        epilogue = self.epilogue._replace(row_scale=cut(self.epilogue.row_scale), addend=cut(self.epilogue.addend))
+        return Product([(a[start:stop], b) for a, b in self.terms], epilogue, cut(self.kept))
+
     @property
     def plain(self) -> bool:
         """Whether `torch.mm` computes it."""
