@@ -23,6 +23,15 @@ def resolve_group(name: str) -> dist.ProcessGroup:
     return _resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def why_custom(group: dist.ProcessGroup) -> str | None:
+    """Why only the group itself can be trusted to reach its peers. None for one of torch.distributed's own."""
+    if type(group) is not dist.ProcessGroup:
+        return f"it is a {type(group).__name__}, whose collectives may do more than move data"
+    if group not in dist.distributed_c10d._world.pg_map:
+        return "torch.distributed did not make it, so it has no store through which its ranks could meet"
+    return None
+
+
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
