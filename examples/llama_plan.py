@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
+    ParallelStyle,
     PrepareModuleInput,
     RowwiseParallel,
     SequenceParallel,
@@ -14,21 +15,36 @@ from torch.distributed.tensor.parallel import (
 )
 
 
-def shard_layer(layer: torch.nn.Module, mesh: DeviceMesh, src_data_rank: int | None = 0) -> None:
-    """Split a decoder layer's weights. It then takes and returns this rank's part of the sequence."""
-    plan = {
-        "input_layernorm": SequenceParallel(),
-        "self_attn": PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": Shard(1)}, desired_input_kwarg_layouts={"hidden_states": Replicate()}
-        ),
+def shard_layer(
+    layer: torch.nn.Module,
+    mesh: DeviceMesh,
+    src_data_rank: int | None = 0,
+    *,
+    sequence_parallel: bool = True,
+    dtensors: bool = False,
+) -> None:
+    """Split a decoder layer's weights. It then takes and returns this rank's part of the sequence, or all of it.
+
+    With `dtensors` those are DTensors, which know the sequence's length even if the ranks do not divide it.
+    """
+    between = Shard(1) if sequence_parallel else Replicate()
+    plan: dict[str, ParallelStyle] = {
         "self_attn.[qkv]_proj": ColwiseParallel(),
-        "self_attn.o_proj": RowwiseParallel(output_layouts=Shard(1)),
-        "post_attention_layernorm": SequenceParallel(),
-        "mlp": PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate()),
+        "self_attn.o_proj": RowwiseParallel(output_layouts=between, use_local_output=not dtensors),
         "mlp.gate_proj": ColwiseParallel(),
         "mlp.up_proj": ColwiseParallel(),
-        "mlp.down_proj": RowwiseParallel(output_layouts=Shard(1)),
+        "mlp.down_proj": RowwiseParallel(output_layouts=between, use_local_output=not dtensors),
     }
+    if sequence_parallel:
+        plan |= {
+            "input_layernorm": SequenceParallel(),
+            "self_attn": PrepareModuleInput(
+                input_kwarg_layouts={"hidden_states": between},
+                desired_input_kwarg_layouts={"hidden_states": Replicate()},
+            ),
+            "post_attention_layernorm": SequenceParallel(),
+            "mlp": PrepareModuleInput(input_layouts=between, desired_input_layouts=Replicate()),
+        }
     parallelize_module(layer, mesh, plan, src_data_rank=src_data_rank)
 
 

@@ -83,7 +83,7 @@ def test_torch_compile_raises_on_a_bad_option(options, message):
     ("program", "reason"),
     [
         (lambda x: gather(x.double()) @ x.double(), "its dtype is torch.float64"),
-        (lambda x: wait(c10d.all_reduce(x @ x, "sum", world())), "all_reduce: no pass that is switched on fuses it"),
+        (lambda x: wait(c10d.all_reduce(x @ x, "max", world())), "all_reduce: .*its reduction is max"),
     ],
 )
 def test_strict_raises_for_an_unfused_collective_beside_a_matmul(program, reason):

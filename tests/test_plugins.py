@@ -28,7 +28,10 @@ def test_passes_run_by_stage_then_built_ins_then_name(plugin):
     plugin("second", pass_source("alpha", "FUSE"))
     plugin("third", pass_source("order", "SCHEDULE"))
     names = " ".join(found.rewrite.name for found in discover())
-    assert names == "wait_insertion all_gather_matmul matmul_reduce_scatter alpha zeta order collective_inplacing"
+    assert names == (
+        "wait_insertion merge_collectives all_gather_matmul matmul_reduce_scatter matmul_all_reduce "
+        "alpha zeta order collective_inplacing"
+    )
 
 
 DROP_CLONES = """

@@ -3,7 +3,21 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.support.programs import assert_equal, check, compile_program, gather, observed, randn, start_gather, wait
+from tests.support.programs import (
+    assert_equal,
+    c10d,
+    check,
+    check_both,
+    compile_program,
+    gather,
+    observed,
+    randn,
+    reduce,
+    scatter,
+    start_gather,
+    wait,
+    world,
+)
 from tpbackend.options import Options
 from tpbackend.pipeline import Pipeline
 from tpbackend.plugins import discover
@@ -119,6 +133,98 @@ def test_fuses(ranks, program, matmuls_left):
         assert operators.count("mm") + operators.count("addmm") == matmuls_left
 
 
+def on_the_last_dimension(x, w):
+    return gather(x, 2) @ w.repeat(3, 1)
+
+
+def weight_gradient(x, w):
+    return w.repeat(1, 3).T.contiguous().T @ gather(x, 1).view(-1, 8)
+
+
+def transposed_weight_gradient(x, w):
+    rows = gather(x, 1).view(-1, 8)
+    return rows.T @ w.repeat(3, 1), rows.sum(0)
+
+
+def gathered_weight(x, w):
+    return F.linear(x, gather(w), w.flatten()[:24])
+
+
+def both_gradients(x, w):
+    rows = gather(x, 1).view(-1, 8)
+    return rows.T @ w.repeat(3, 1), rows @ w
+
+
+def alpha_and_beta(x, w):
+    rows, nans = gather(x).view(-1, 8), w[0] * torch.nan
+    return torch.addmm(w[0], rows, w, alpha=2, beta=-0.5), torch.addmm(nans, rows, w.T, beta=0), rows @ w
+
+
+def some_biases(x, w):
+    whole = gather(x, 1)
+    return F.linear(whole, w, w[0]), F.linear(whole, w.T), F.linear(whole, w[:5], w[1:6, 2])
+
+
+def as_bmm(x, w):
+    whole = gather(x, 1)
+    return torch.bmm(whole, w.expand(2, 8, 8)), torch.baddbmm(w[0], whole, w.T.expand(2, 8, 8))
+
+
+def weight_reduced_later(x, w):
+    whole = gather(x, 1)
+    return (whole @ w).sin() + whole @ reduce(w)
+
+
+def as_bits(x, w):
+    return gather(x.view(torch.int32), 1).view(torch.float32) @ w
+
+
+def _run_both(program, options):
+    compiled = check_both(program, randn(2, 4, 8), randn(8, 8), **options)
+    return compiled.outcomes[0], len(compiled.matmuls)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("program", "matmuls_left"),
+    [
+        (on_the_last_dimension, 0),
+        (weight_gradient, 0),
+        (transposed_weight_gradient, 0),
+        (gathered_weight, 0),
+        (both_gradients, 1),
+        (alpha_and_beta, 0),
+        (some_biases, 0),
+        (as_bmm, 0),
+        (weight_reduced_later, 0),
+        (as_bits, 0),
+    ],
+)
+def test_other_forms_of_matmul_fuse(ranks, where, program, matmuls_left):
+    assert ranks(3, where).run(_run_both, program, {}) == [("fused", matmuls_left)] * 3
+
+
+def all_forms(x, w):
+    forms = (on_the_last_dimension, transposed_weight_gradient, gathered_weight, some_biases, as_bmm)
+    return [form(x + index, w + index) for index, form in enumerate(forms)]
+
+
+@pytest.mark.versions
+def test_other_forms_fuse_under_inductor(ranks):
+    for decisions, _ in ranks(3).run(_run, all_forms, {"codegen": "inductor"}):
+        assert [decision.outcome for decision in decisions] == ["fused"] * 5
+
+
+def gathered_weights_around_activations(x, w):
+    first, second = gather(w), gather(w.T).T
+    return scatter(F.linear(F.linear(gather(x, 1), first), second), 1)
+
+
+def test_activations_get_a_matmul_before_weights_do(ranks):
+    for decisions, _ in ranks(3).run(_run, gathered_weights_around_activations, {"strict": True}):
+        assert [decision.outcome for decision in decisions] == ["in place", "in place", "fused", "fused"]
+
+
 def test_kept_tensor_serves_its_readers_under_inductor(ranks):
     for (decision,), _ in ranks(3).run(_run, read_before_the_cat, {"codegen": "inductor"}):
         assert decision.outcome == "fused"
@@ -147,30 +253,30 @@ def a_stranger_among_the_chunks(x, w):
     return torch.cat([a, b, x], 1) @ w
 
 
-def on_the_last_dimension(x, w):
-    return gather(x, 2) @ w.repeat(3, 1)
-
-
-def as_the_right_operand(x, w):
-    return w @ gather(x).view(-1, 8).T
-
-
 def through_a_function(x, w):
     return gather(x, 1).relu() @ w
-
-
-def scaled_product(x, w):
-    return torch.addmm(w[0], gather(x).view(-1, 8), w, alpha=2)
 
 
 def in_float64(x, w):
     return gather(x.double(), 1) @ w.double()
 
 
-def weight_gathered_later(x, w):
-    whole = start_gather(x)
-    weight = gather(w)[8:16]
-    return wait(whole) @ weight
+def a_weight_for_each_batch(x, w):
+    return gather(x, 1) @ torch.stack([w, w.T])
+
+
+def with_itself(x, w):
+    rows = gather(x).view(-1, 8)
+    return rows.T @ rows
+
+
+def first_tokens_of_each_shard(x, w):
+    return gather(x)[:, :3].contiguous() @ w
+
+
+def weight_drawn_after_another_reader(x, w):
+    whole = gather(x)
+    return whole.sum(), whole @ (w + 0 * torch.rand_like(w))
 
 
 @pytest.mark.parametrize(
@@ -181,12 +287,12 @@ def weight_gathered_later(x, w):
         (repeated_chunk, "does more than regroup the shards in rank order"),
         (a_stranger_among_the_chunks, "does more than regroup the shards in rank order"),
         (one_chunk_missing, "reads only part of the gathered tensor"),
-        (on_the_last_dimension, "contracts over the gathered dimension"),
-        (as_the_right_operand, "is not the left operand"),
         (through_a_function, "no matmul reads its result directly"),
-        (scaled_product, "is not a plain product"),
         (in_float64, "its dtype is torch.float64"),
-        (weight_gathered_later, "is not ready when the gather starts"),
+        (a_weight_for_each_batch, "another right operand for each matrix"),
+        (with_itself, "is not ready when the gather starts"),
+        (first_tokens_of_each_shard, "reads only part of the gathered tensor"),
+        (weight_drawn_after_another_reader, "is not ready when the gather starts"),
     ],
 )
 def test_look_alike_is_left_with_its_reason(ranks, program, reason):
@@ -253,7 +359,7 @@ def test_weight_whose_size_is_read_early_is_still_read_after_its_wait():
 @pytest.mark.usefixtures("fake_group")
 def test_weight_never_overtakes_a_wait_that_it_follows_only_by_position():
     def program(x, w):
-        weight, whole = start_gather(w), gather(x)
+        weight, whole = c10d.broadcast(w, 0, world()), gather(x)
         wait(weight)
         return whole @ weight.T
 

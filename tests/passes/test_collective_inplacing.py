@@ -18,6 +18,8 @@ from tests.support.programs import (
     world,
 )
 
+UNFUSED = {"all_gather_matmul": False, "matmul_all_reduce": False}
+
 
 def reduce(x):
     return wait(c10d.all_reduce(x, "sum", world()))
@@ -56,7 +58,7 @@ def gathers(x):
 
 
 def _run(program, options):
-    compiled = check(program, randn(4, 4), **options)
+    compiled = check(program, randn(4, 4), **{"passes": UNFUSED, **options})
     return compiled.decisions, compiled.operators
 
 
@@ -207,7 +209,7 @@ def _generated(program):
     """The lines that Inductor's code runs."""
     x = randn(4, 4)
     with observed():
-        actual, (code,) = run_and_get_code(compile_program(program, codegen="inductor"), x)
+        actual, (code,) = run_and_get_code(compile_program(program, codegen="inductor", passes=UNFUSED), x)
     assert_equal(actual, program(x))
     body = code[code.index("def call(") : code.index("runner = ")]
     return "\n".join(line for line in body.splitlines() if not line.strip().startswith(("#", "assert")))

@@ -5,10 +5,12 @@ from tests.support.programs import (
     assert_equal,
     c10d,
     check,
+    check_both,
     compile_program,
     gather,
     observed,
     randn,
+    reduce,
     scatter,
     wait,
     world,
@@ -88,19 +90,6 @@ def test_fuses(ranks, program, options):
         assert not {"mm", "addmm", "reduce_scatter_tensor"} & set(operators)
 
 
-def reversed_chunks(x, w):
-    return scatter(torch.cat((x @ w).chunk(3, 1)[::-1]))
-
-
-def chunks_of_two_products(x, w):
-    (a, b, _), (_, _, c) = (x @ w).chunk(3, 1), (x @ w.T).chunk(3, 1)
-    return scatter(torch.cat([a, b, c]))
-
-
-def part_of_the_product(x, w):
-    return scatter((x @ w)[0])
-
-
 def on_the_last_dimension(x, w):
     return scatter(x @ w, 2)
 
@@ -122,11 +111,6 @@ def difference_of_products(x, w):
     return scatter(torch.add(x @ w, x.sin() @ w, alpha=-1), 1)
 
 
-def product_doubled(x, w):
-    product = x @ w
-    return scatter(product + product, 1)
-
-
 def transposed_summand(x, w):
     return scatter(x @ w + (x.sin() @ w).mT, 1)
 
@@ -134,6 +118,120 @@ def transposed_summand(x, w):
 def one_product_feeds_the_other(x, w):
     product = x @ w
     return scatter(product + product @ w, 1)
+
+
+def alpha_and_beta(x, w):
+    return scatter(torch.addmm(w[0], x.view(-1, 6), w, alpha=2, beta=-0.5), reduction="avg")
+
+
+def biased_on_the_last_dimension(x, w):
+    return scatter(torch.nn.functional.linear(x, w, w[0]), 2)
+
+
+def scaled_by_row_and_column(x, w):
+    return scatter((x @ w) * x[..., :1] * w[0] / 4 + 1, 1)
+
+
+def residual_in_another_order(x, w):
+    return scatter((x @ w).transpose(0, 1) + x.view(6, 2, 6) + w[:2])
+
+
+def as_bmm(x, w):
+    return scatter(torch.bmm(x, w.expand(2, 6, 6)), 1)
+
+
+def product_read_first(x, w):
+    product = (x @ w).transpose(0, 1)
+    return reduce(product.sum(0)), scatter(product), product[1]
+
+
+def one_term_also_returned(x, w):
+    product = x @ w
+    return scatter(x.sin() @ w.T + product, 1), product
+
+
+def _run_both(program, options):
+    compiled = check_both(program, randn(2, 6, 6), randn(6, 6), **options)
+    return compiled.operators.count("matmul_reduce_scatter"), len(compiled.matmuls)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("program", "matmuls_left"),
+    [
+        (on_the_last_dimension, 0),
+        (product_also_returned, 0),
+        (with_a_residual, 0),
+        (with_bias, 0),
+        (alpha_and_beta, 0),
+        (biased_on_the_last_dimension, 0),
+        (scaled_by_row_and_column, 0),
+        (residual_in_another_order, 0),
+        (as_bmm, 0),
+        (product_read_first, 0),
+        (one_term_also_returned, 1),
+        (difference_of_products, 1),
+        (transposed_summand, 1),
+        (one_product_feeds_the_other, 1),
+    ],
+)
+def test_scales_addends_and_other_readers_fuse(ranks, where, program, matmuls_left):
+    assert ranks(3, where).run(_run_both, program, {}) == [(1, matmuls_left)] * 3
+
+
+def all_forms(x, w):
+    forms = (biased_on_the_last_dimension, product_also_returned, scaled_by_row_and_column, with_a_residual, as_bmm)
+    return [form(x + index, w) for index, form in enumerate(forms)]
+
+
+@pytest.mark.versions
+def test_scales_addends_and_other_readers_fuse_under_inductor(ranks):
+    for decisions, _ in ranks(3).run(_run, all_forms, {"codegen": "inductor"}):
+        assert [decision.outcome for decision in decisions] == ["fused"] * 5
+
+
+def reversed_chunks(x, w):
+    return scatter(torch.cat((x @ w).chunk(3, 1)[::-1]))
+
+
+def chunks_of_two_products(x, w):
+    (a, b, _), (_, _, c) = (x @ w).chunk(3, 1), (x @ w.T).chunk(3, 1)
+    return scatter(torch.cat([a, b, c]))
+
+
+def part_of_the_product(x, w):
+    return scatter((x @ w)[0])
+
+
+def product_doubled(x, w):
+    product = x @ w
+    return scatter(product + product, 1)
+
+
+def scaled_after_its_bias(x, w):
+    return scatter((x @ w + w[0]) * 2, 1)
+
+
+def scaled_by_a_matrix(x, w):
+    return scatter((x @ w) * x, 1)
+
+
+def read_before_it_is_scaled(x, w):
+    product = x @ w
+    return scatter(product * 2, 1), product
+
+
+def narrowed_and_also_read(x, w):
+    product = x @ w
+    return scatter(product.half(), 1), product
+
+
+def broadcast_product(x, w):
+    return scatter(x[0] @ w + x, 1)
+
+
+def as_other_bits(x, w):
+    return scatter((x.abs().half() @ w.abs().half()).view(torch.bfloat16), 1)
 
 
 def maximum(x, w):
@@ -146,14 +244,13 @@ def maximum(x, w):
         (reversed_chunks, "does more than regroup the matmul's rows"),
         (chunks_of_two_products, "does more than regroup the matmul's rows"),
         (part_of_the_product, "not the matmul's whole result"),
-        (on_the_last_dimension, "scatters the matmul's columns"),
-        (product_also_returned, "is also read by output"),
-        (with_a_residual, "which is not a matmul's result"),
-        (with_bias, "which is not a matmul's result"),
-        (difference_of_products, "which is not a matmul's result"),
-        (product_doubled, "adds a matmul to itself"),
-        (transposed_summand, "do not line up"),
-        (one_product_feeds_the_other, "is also read by"),
+        (product_doubled, "is also read by add"),
+        (scaled_after_its_bias, "or after a bias"),
+        (scaled_by_a_matrix, "scales by more than a number"),
+        (read_before_it_is_scaled, "is also read by output"),
+        (narrowed_and_also_read, "is also read by output"),
+        (broadcast_product, "broadcasts the matmul's result"),
+        (as_other_bits, "does more than regroup"),
         (maximum, "its reduction is max"),
     ],
 )
@@ -196,8 +293,16 @@ def test_symbolic_sizes_fuse_and_compile_once(ranks):
     assert ranks(3).run(_changing_sizes) == [["fused"]] * 3
 
 
-@pytest.mark.usefixtures("fake_group")
-def test_symbolic_rows_of_unknown_divisibility_are_left_with_that_reason():
+def _symbolic_rows():
     with observed() as compiled:
-        compile_program(lambda x, w: scatter(x @ w), dynamic=True)(randn(6, 8), randn(8, 9))
-    assert "rows are not provably a multiple of the 3 ranks" in compiled.decisions[0].reason
+        function = compile_program(lambda x, w: scatter(x @ w), dynamic=True)
+        for rows in (6, 15):
+            x, w = randn(rows, 8), randn(8, 9)
+            assert_equal(function(x, w), scatter(x @ w))
+        with pytest.raises(ValueError, match="7 rows"):
+            function(randn(7, 8), w)
+    return compiled.outcomes
+
+
+def test_symbolic_rows_fuse_and_must_divide_at_run_time(ranks):
+    assert ranks(3).run(_symbolic_rows) == [["fused"]] * 3

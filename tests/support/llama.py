@@ -11,7 +11,7 @@ import torch.distributed as dist
 from demo_setup import MODEL, TEXT
 from llama_plan import shard_layer
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaModel
 
 from tests.support.ranks import device
@@ -40,19 +40,30 @@ def mesh():
     return _mesh(dist.group.WORLD)
 
 
-def block(dtype=torch.float32):
-    """A sharded decoder layer, and a function from a batch size and a shard's length to its inputs."""
+def block(dtype=torch.float32, *, bias=False, sequence_parallel=True, dtensors=False, attention="sdpa"):
+    """A sharded decoder layer, and a function from a batch size and a length to its inputs.
+
+    The length is a shard's or, with `dtensors`, the whole sequence's.
+    """
     torch.manual_seed(0)
     sizes = {"hidden_size": 96, "intermediate_size": 240, "num_attention_heads": 12, "num_key_value_heads": 12}
-    model = LlamaModel(LlamaConfig(num_hidden_layers=1, vocab_size=8, initializer_range=0.1, **sizes))
+    settings = {"attention_bias": bias, "mlp_bias": bias, "attn_implementation": attention}
+    model = LlamaModel(LlamaConfig(num_hidden_layers=1, vocab_size=8, initializer_range=0.1, **sizes, **settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
     model.to(device(), dtype)
-    shard_layer(model.layers[0], mesh())
+    shard_layer(model.layers[0], mesh(), sequence_parallel=sequence_parallel, dtensors=dtensors)
+    sharded = sequence_parallel and not dtensors
 
     def inputs(batch, length):
-        torch.manual_seed(dist.get_rank())
+        torch.manual_seed(dist.get_rank() if sharded else 0)
         x = torch.randn(batch, length, 96).to(device(), dtype)
-        positions = torch.arange(length * dist.get_world_size(), device=device())[None]
-        return x.requires_grad_(), model.rotary_emb(x, positions), torch.randn(x.shape).to(x)
+        positions = torch.arange(length * (dist.get_world_size() if sharded else 1), device=device())[None]
+        embeddings, gradient = model.rotary_emb(x, positions), torch.randn(x.shape).to(x)
+        if dtensors:
+            x, gradient = (distribute_tensor(each, mesh(), [Shard(1)], src_data_rank=None) for each in (x, gradient))
+        return x.requires_grad_(), embeddings, gradient
 
     return model.layers[0], inputs
 
@@ -60,8 +71,11 @@ def block(dtype=torch.float32):
 def step(layer, x, position_embeddings, gradient):
     """The output and every gradient, as this rank holds them."""
     out = layer(x, position_embeddings=position_embeddings)
-    gradients = torch.autograd.grad(out, [x, *layer.parameters()], gradient)
-    return [part.to_local() if isinstance(part, DTensor) else part for part in (out.detach(), *gradients)]
+    return local([out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], gradient)])
+
+
+def local(tensors):
+    return [part.to_local() if isinstance(part, DTensor) else part for part in tensors]
 
 
 def smollm2():

@@ -1,6 +1,7 @@
 """Write small distributed programs, compile them, and compare them with eager."""
 
 import contextlib
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import tpbackend
 from tests.support.ranks import device
+from tpbackend.ops.library import choose
 from tpbackend.pipeline import Pipeline
 
 c10d = torch.ops._c10d_functional
@@ -38,6 +40,10 @@ def scatter(x, dim=0, reduction="sum"):
     ranks = dist.get_world_size()
     dealt = x if dim == 0 else torch.cat(x.chunk(ranks, dim))
     return wait(c10d.reduce_scatter_tensor(dealt.contiguous(), reduction, ranks, world()))
+
+
+def reduce(x, reduction="sum"):
+    return wait(c10d.all_reduce(x.contiguous(), reduction, world()))
 
 
 def randn(*shape, dtype=torch.float32):
@@ -72,6 +78,19 @@ class Compiled:
         return [decision.outcome for decision in self.decisions]
 
     @property
+    def tally(self):
+        """How many collectives were fused, and how many there were."""
+        return self.outcomes.count("fused"), len(self.outcomes)
+
+    @property
+    def plain_collectives(self):
+        return [name for name in self.operators if name.startswith(("all_gather_into", "reduce_scatter", "all_reduce"))]
+
+    @property
+    def matmuls(self):
+        return [name for name in self.operators if name in ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")]
+
+    @property
     def operators(self):
         return [name for graph in self.graphs for name in graph]
 
@@ -96,12 +115,33 @@ def observed():
     compiled.decisions = tpbackend.decisions(clear=True)
 
 
+@contextlib.contextmanager
+def on_triton():
+    """Run what is already compiled as `kernels="triton"` would, which spares a large program a second compilation."""
+    chooser = mock.Mock(side_effect=lambda kernels, *rest: choose("triton", *rest))
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("tpbackend.ops.") and hasattr(module, "choose"):
+                stack.enter_context(mock.patch.object(module, "choose", chooser))
+        yield
+    assert chooser.called
+
+
+def on_both_kernels(function):
+    """What `function` returns with the device's own kernels and, on CPU, with Triton's."""
+    results = [function()]
+    if device().type == "cpu":
+        with on_triton():
+            results.append(function())
+    return results
+
+
 def compile_program(function, dynamic=False, **options):
     options = {"codegen": "eager", "verify": True, "timeout_s": 200, **options}
     return torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=dynamic, options=options)
 
 
-def check(function, *inputs, eager=None, **options):
+def check(function, *inputs, eager=None, tolerance=None, **options):
     """Assert that the compiled function returns and leaves what eager does. Returns what was compiled."""
     copies = [x.clone() for x in inputs]
     expected = (eager or function)(*copies)
@@ -110,6 +150,13 @@ def check(function, *inputs, eager=None, **options):
     with observed() as compiled:
         actual = compile_program(function, **options)(*inputs)
     assert pending_work() <= pending
-    assert_equal(actual, expected)
+    assert_equal(actual, expected, tolerance)
     assert_equal(inputs, copies)
     return compiled
+
+
+def check_both(function, *inputs, **options):
+    """`check`, over shared memory and through the Triton kernels. On a GPU only the second differs from eager."""
+    results = [check(function, *inputs, kernels=kernels, **options) for kernels in ("aten", "triton")]
+    assert results[0] == results[1]
+    return results[0]

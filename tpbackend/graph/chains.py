@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _KEEP_ORDER = {
     *(aten.view.default, aten.reshape.default, UNSAFE_VIEW, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-    *(aten.expand.default, aten.clone.default, aten.alias.default, aten.detach.default, WAIT),
+    *(aten.expand.default, aten.clone.default, aten.alias.default, aten.detach.default, aten.copy.default, WAIT),
 }
 _SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int}
 _PERMUTES = {aten.permute.default, aten.transpose.int, aten.t.default}
@@ -31,13 +31,15 @@ def moves_elements(node: fx.Node) -> bool:
         tensor, source = node.meta["val"], getattr(operands(node)[0], "meta", {}).get("val")
         if not isinstance(source, torch.Tensor) or source.device != tensor.device:
             return False
-        return source.itemsize == tensor.itemsize if node.target is aten.view.dtype else source.dtype == tensor.dtype
+        if node.target is aten.view.dtype:
+            return source.itemsize == tensor.itemsize
+        return source.dtype == tensor.dtype and count_of(node) == count_of(operands(node)[0])
     return node.target in _MOVES or (node.target is operator.getitem and operands(node)[0].target in _SPLITS)
 
 
 def keeps_order(node: fx.Node) -> bool:
     """Whether `node` holds the very values of its operand, in the same order."""
-    return node.target in _KEEP_ORDER and count_of(node) == count_of(operands(node)[0])
+    return node.target in _KEEP_ORDER and moves_elements(node) and count_of(node) == count_of(operands(node)[0])
 
 
 def before_views(node: fx.Node) -> fx.Node:

@@ -111,7 +111,7 @@ class _Replay:
         for node in reachable(self.conversion.entry, lambda user: [] if user is self.old else operands(user))[1:]:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
             if node.target is aten.copy.default:
-                copies[node] = laid_out_like(before, copies[operands(node)[0]], node)
+                copies[node] = laid_out_like(before, reshape(before, copies[operands(node)[0]], shape_of(node)), node)
             else:
                 copies[node] = emit(before, node.target, *args, **kwargs)  # type: ignore[arg-type, misc]
         return copies[self.conversion.entry]

@@ -76,13 +76,15 @@ def _only_reader(node: fx.Node) -> fx.Node | None:
 
 
 def _is_linear(node: fx.Node) -> bool:
-    """Whether it moves one tensor's elements, or widens them."""
+    """Whether it moves one tensor's elements, or widens them within the same range."""
     tensor = node.meta.get("val")
     if not isinstance(tensor, torch.Tensor) or not (moves_elements(node) or node.target in CASTS):
         return False
     source = operands(node)[0].meta["val"]
-    exact = isinstance(source, torch.Tensor) and torch.promote_types(source.dtype, tensor.dtype) == tensor.dtype
-    return exact and source.device == tensor.device
+    if not isinstance(source, torch.Tensor) or source.device != tensor.device:
+        return False
+    # The terms will be added before they are widened, and a sum of float16s could then overflow.
+    return source.dtype == tensor.dtype or (source.dtype, tensor.dtype) == (torch.bfloat16, torch.float32)
 
 
 def _effect(path: list[fx.Node]) -> str:

@@ -1,0 +1,105 @@
+"""Sequences that the ranks do not divide: padded before a collective, and cut back after it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from tests.support.programs import check, check_both, gather, randn, scatter
+
+
+def _gather(batch, length):
+    """The padding is not zero, so a product that read it would show."""
+    chunk = -(-length // 3)
+    own = min(max(length - dist.get_rank() * chunk, 0), chunk)
+
+    def program(x, w):
+        whole = gather(F.pad(x, (0, 0, 0, chunk - own), value=torch.nan), 1)[:, :length].contiguous()
+        return F.linear(whole, w, w[:, 0]), whole
+
+    return check_both(program, randn(batch, own, 8), randn(5, 8)).outcomes
+
+
+def padded_whole(product, chunk):
+    return F.pad(product, (0, 0, 0, 3 * chunk - product.shape[1]))
+
+
+def padded_by_chunks(product, chunk):
+    parts = [*product.split(chunk, 1), *[product.new_zeros(len(product), 0, 5)] * 2][:3]
+    return torch.cat([F.pad(part, (0, 0, 0, chunk - part.shape[1])) for part in parts], 1)
+
+
+def _scatter(batch, length, pad):
+    """The padding is returned too. It must be zero, though there is a bias."""
+
+    def program(x, w):
+        product = F.linear(x, w, w[:, 0]) + x[..., :5]
+        return scatter(pad(product, -(-length // 3)), 1), product
+
+    return check_both(program, randn(batch, length, 8), randn(5, 8)).outcomes
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("batch", "length", "pad"),
+    [(1, 7, padded_by_chunks), (2, 8, padded_whole), (2, 4, padded_by_chunks), (3, 1, padded_by_chunks)],
+)
+def test_fuses(ranks, where, batch, length, pad):
+    assert ranks(3, where).run(_gather, batch, length) == [["fused"]] * 3
+    assert ranks(3, where).run(_scatter, batch, length, pad) == [["fused"]] * 3
+
+
+def sequence_first(x, w):
+    return scatter(F.pad(x.transpose(0, 1).contiguous() @ w, (0, 0, 0, 0, 0, 2)))
+
+
+def uneven_columns(x, w):
+    return scatter(F.pad(x @ w, (0, 1)), 2)
+
+
+def padded_with_ones(x, w):
+    return scatter(F.pad(x @ w, (0, 0, 0, 2), value=1), 1)
+
+
+def padded_in_front(x, w):
+    return scatter(F.pad(x @ w, (0, 0, 2, 0)), 1)
+
+
+def padded_in_the_middle(x, w):
+    return scatter(torch.cat([F.pad(part, (0, 0, 0, 3 - part.shape[1])) for part in (x @ w).split([3, 2, 2], 1)], 1), 1)
+
+
+def cut_by_a_negative_pad(x, w):
+    return scatter(F.pad(x @ w, (0, 0, 0, -1)), 1)
+
+
+def padded_across(x, w):
+    return scatter(F.pad(x.repeat(3, 1, 1) @ w, (0, 0, 0, 2)))
+
+
+def biased_after_padding(x, w):
+    return scatter(F.pad(x @ w, (0, 0, 0, 2)) + w[0], 1)
+
+
+def _run(program):
+    return check(program, randn(2, 7, 8), randn(8, 5)).outcomes
+
+
+@pytest.mark.parametrize("program", [sequence_first, uneven_columns])
+def test_other_axes_fuse(ranks, program):
+    assert ranks(3).run(_run, program) == [["fused"]] * 3
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        padded_with_ones,
+        padded_in_front,
+        padded_in_the_middle,
+        cut_by_a_negative_pad,
+        padded_across,
+        biased_after_padding,
+    ],
+)
+def test_look_alike_is_left(ranks, program):
+    assert ranks(3).run(_run, program) == [["left"]] * 3
