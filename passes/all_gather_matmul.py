@@ -10,6 +10,7 @@ from tpbackend.graph import (
     Collective,
     Kind,
     Refusal,
+    bypass_buffers,
     collectives,
     prove_consumers,
     prove_converted,
@@ -28,6 +29,8 @@ class AllGatherMatmul:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
+        for gather in collectives(graph, Kind.ALL_GATHER):
+            bypass_buffers(gather)
         # A matmul fuses once, so the best overlaps choose first: gathered rows on its left, then a reduction after it.
         everything = set(graph.nodes)
         for gather in collectives(graph, Kind.ALL_GATHER):

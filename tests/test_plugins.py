@@ -1,10 +1,13 @@
 import importlib
 import sys
+from unittest import mock
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 from tests.support.plugins import install, pass_source
-from tests.support.programs import compile_program, gather, observed, randn
+from tests.support.programs import check, compile_program, gather, observed, randn, scatter
 from tpbackend.plugins import discover
 
 
@@ -84,3 +87,60 @@ def test_pass_that_breaks_the_graph_is_named(plugin, body, message):
     plugin("faulty", pass_source("vandal", "SCHEDULE", FIND + body))
     with pytest.raises(Exception, match=f"pass 'vandal' of package 'faulty' .*{message}"):
         compile_program(lambda x: gather(x).sin())(randn(4))
+
+
+# A plugin that knows only plain products, and replaces them with operators of its own.
+PLAIN_FUSIONS = """
+from tpbackend.graph import Kind, Refusal, collectives, emit, prove_consumers, prove_producers, replace
+aten, c10d = torch.ops.aten, torch.ops._c10d_functional
+
+def swap(at, tensor):
+    swapped = emit(at, aten.permute.default, tensor, [1, 0, 2])
+    return emit(at, aten.clone.default, swapped, memory_format=torch.contiguous_format)
+
+def call(collective, tensor):
+    at = collective.node
+    return swap(at, emit(at, c10d.wait_tensor.default, emit(at, at.target, swap(at, tensor), *at.args[1:])))
+
+for gather in collectives(graph, Kind.ALL_GATHER):
+    if not isinstance(proof := prove_consumers(gather), Refusal):
+        proof = dataclasses.replace(proof, matmuls=proof.matmuls[:1])
+        assert proof.gather == gather and proof.owner in proof.maps and len(proof.shard.shape) == 3
+        assert all(node > gather.node for node in proof.late)
+        (matmul,), keep, whole = proof.matmuls, proof.read_elsewhere, call(gather, proof.prepare())
+        assert all(node < gather.node for node in proof.late)
+        rows = emit(gather.node, aten.reshape.default, whole, [-1, whole.meta["val"].shape[2]])
+        product = emit(gather.node, aten.mm.default, rows, matmul.right)
+        replace(matmul.node, emit(matmul.node, aten.add.Tensor, product, matmul.addend or 0))
+        context.fused(gather, "by the plugin")
+        proof.remove_gather(rows if keep else None)
+for scatter in collectives(graph, Kind.REDUCE_SCATTER):
+    if not isinstance(proof := prove_producers(scatter), Refusal):
+        assert proof.scatter == scatter and proof.outer == 2 and proof.result and proof.matmuls[0].node in proof.nodes
+        first, second = (
+            emit(scatter.node, aten.matmul.default, left, matmul.right)
+            for left, matmul in zip(proof.prepare(), proof.matmuls)
+        )
+        context.fused(scatter, "by the plugin")
+        proof.replace_scatter(call(scatter, emit(scatter.node, aten.add.Tensor, first, second)))
+"""
+
+
+def _with_plain_fusions(folder):
+    def program(x, w):
+        whole = gather(x, 1)
+        hidden = F.linear(whole, w * 2, w[0]) * (whole @ w)
+        plain = scatter(hidden @ w + hidden.sin() @ w.T, 1)
+        alpha = torch.addmm(w[0], gather(x.sin()).view(-1, 8), w, alpha=2)
+        return plain, alpha, F.linear(x, gather(w.T)), scatter(F.linear(hidden, w, w[0]), 1)
+
+    with mock.patch.object(sys, "path", [folder, *sys.path]):
+        off = {"all_gather_matmul": False, "matmul_reduce_scatter": False}
+        compiled = check(program, randn(2, 4, 8), randn(8, 8), passes=off)
+    del sys.modules["plain"]
+    return ["by the plugin" in decision.reason for decision in compiled.decisions[:5]]
+
+
+def test_a_plugin_gets_plain_proofs_unless_it_asks_for_general_ones(ranks, tmp_path):
+    install(tmp_path, "plain", pass_source("plain_fusions", "FUSE", PLAIN_FUSIONS))
+    assert ranks(2).run(_with_plain_fusions, str(tmp_path)) == [[True, True, False, False, False]] * 2

@@ -160,6 +160,11 @@ def alpha_and_beta(x, w):
     return torch.addmm(w[0], rows, w, alpha=2, beta=-0.5), torch.addmm(nans, rows, w.T, beta=0), rows @ w
 
 
+def alpha_that_prevents_an_overflow(x, w):
+    large = (300 * w).half()
+    return torch.addmm(large[0], gather((300 * x).half()).view(-1, 8), large, alpha=1e-3)
+
+
 def some_biases(x, w):
     whole = gather(x, 1)
     return F.linear(whole, w, w[0]), F.linear(whole, w.T), F.linear(whole, w[:5], w[1:6, 2])
@@ -194,6 +199,7 @@ def _run_both(program, options):
         (gathered_weight, 0),
         (both_gradients, 1),
         (alpha_and_beta, 0),
+        (alpha_that_prevents_an_overflow, 0),
         (some_biases, 0),
         (as_bmm, 0),
         (weight_reduced_later, 0),
@@ -228,6 +234,20 @@ def test_activations_get_a_matmul_before_weights_do(ranks):
 def test_kept_tensor_serves_its_readers_under_inductor(ranks):
     for (decision,), _ in ranks(3).run(_run, read_before_the_cat, {"codegen": "inductor"}):
         assert decision.outcome == "fused"
+
+
+def _through_a_buffer(start):
+    def program(x, w, buffer):
+        buffer[8:200].copy_(gather(x).flatten())
+        whole = buffer[start : start + 192].view(6, 4, 8)
+        return torch.cat(whole.chunk(3), 1) @ w, whole
+
+    return check(program, randn(2, 4, 8), randn(8, 8), randn(216)).operators.count("all_gather_matmul")
+
+
+@pytest.mark.parametrize(("start", "fused"), [(8, 1), (16, 0)])
+def test_a_buffer_is_bypassed_if_the_matmul_loads_what_was_stored(ranks, start, fused):
+    assert ranks(3).run(_through_a_buffer, start) == [fused] * 3
 
 
 def reversed_chunks(x, w):

@@ -78,13 +78,21 @@ def quantised_as_a_whole(x, w):
     return scaled_linear(rows, scale, w), scale
 
 
+def scale_from_rows_in_another_order(x, w):
+    stacked = gather(x)
+    largest = stacked.abs().amax(-1, keepdim=True)
+    scale = largest.max() / 448
+    return scaled_linear((torch.cat(stacked.chunk(3), 1) / scale).to(E4M3), scale, w), largest
+
+
 def _run(program, options):
     compiled = (check if options else check_both)(program, randn(2, 8, 32), randn(48, 32), **options)
     return sum("matmul" in name for name in compiled.operators), len(compiled.plain_collectives), compiled.matmuls
 
 
 def _skip_without_row_scales(where, program):
-    by_row = program not in (one_scale, quantised_as_a_whole, float8_averaged) and "cast" not in program.__name__
+    by_tensor = (one_scale, quantised_as_a_whole, scale_from_rows_in_another_order, float8_averaged)
+    by_row = program not in by_tensor and "cast" not in program.__name__
     if where == "cpu" and by_row and torch.__version__ < "2.12":
         pytest.skip("this torch has no float8 matmul with row scales on CPU")
 
@@ -103,6 +111,7 @@ def _skip_without_row_scales(where, program):
         (float8_weight, 1),
         (quantised_by_row, 1),
         (quantised_as_a_whole, 1),
+        (scale_from_rows_in_another_order, 2),
     ],
 )
 def test_gather_fuses(ranks, where, program, plain):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support.programs import (
     assert_equal,
@@ -177,6 +178,16 @@ def _run_both(program, options):
 )
 def test_scales_addends_and_other_readers_fuse(ranks, where, program, matmuls_left):
     assert ranks(3, where).run(_run_both, program, {}) == [(1, matmuls_left)] * 3
+
+
+def read_on_one_rank_only(x, w):
+    product = x @ w
+    logged = [product.square().mean(), product] if dist.get_rank() == 0 else []
+    return scatter(x.sin() @ w, 1), scatter(product, 1), logged
+
+
+def test_a_reader_on_one_rank_does_not_change_the_order_of_collectives(ranks):
+    assert ranks(3).run(_run_both, read_on_one_rank_only, {}) == [(2, 0)] * 3
 
 
 def all_forms(x, w):

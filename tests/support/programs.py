@@ -50,6 +50,10 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(device(), dtype)
 
 
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
 def assert_equal(actual, expected, tolerance=None):
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)

@@ -2,6 +2,7 @@
 
 from .aliases import mutates, why_not_overwritable
 from .all_reduces import prove_reduced_product
+from .buffers import bypass_buffers
 from .collectives import Collective, Kind, collectives
 from .converting import prove_converted
 from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
@@ -19,6 +20,7 @@ __all__ = [
     "Producers",
     "Refusal",
     "awaited_inputs",
+    "bypass_buffers",
     "collectives",
     "emit",
     "first_overwrite",

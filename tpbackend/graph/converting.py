@@ -10,7 +10,7 @@ from ..compat.distributed import c10d
 from .chains import moves_after, operands, reachable
 from .collectives import WAIT, Collective, Kind
 from .conversions import EXTREMES, Conversion, Per, prove_conversion
-from .editing import emit, erase_unused, is_contiguous, laid_out_like, rearrange, reshape
+from .editing import emit, erase_unused, is_contiguous, is_dense, laid_out_like, rearrange, reshape
 from .gathers import Consumers
 from .index_map import IndexMap
 from .refusals import Refusal
@@ -64,7 +64,9 @@ class _Replay:
         for node, step in conversion.steps.items():
             if step.recipe not in self.local:
                 self.local[step.recipe] = self._step(node)
-            if step.per is Per.ELEMENT or all(user in conversion.steps for user in node.users):
+            # The rows of another entry are in another order. Those who read them keep the old gather.
+            ours = step.per is Per.TENSOR or (step.per is Per.ROW and step.entry is conversion.entry and is_dense(node))
+            if not ours or all(user in conversion.steps for user in node.users):
                 continue
             scale = self.local[step.recipe]
             if step.per is Per.ROW:

@@ -24,6 +24,7 @@ from .editing import (
     transpose,
     view_as_dtype,
 )
+from .epilogues import Extra
 from .index_map import Axis, Factor, IndexMap
 from .matmuls import Matmul, as_matmul, matmuls_after
 from .padding import Padding, as_unpadded
@@ -73,6 +74,8 @@ class Use:
 
     def epilogue(self, at: fx.Node) -> list[fx.Node | None]:
         bias = self.bias and reshape(at, self.bias, (1, count_of(self.bias)))
+        if self.matmul.alpha != 1 and self.matrix.form == "G @ W":
+            return [None, Extra(None, self.matmul.alpha).emit(at, (1, 1), at.meta["val"].device), bias]
         if not self.matmul.scales:
             return [None, None, bias]
         rows, columns = self.matmul.scales[:: -1 if self.flipped else 1]
@@ -87,7 +90,7 @@ class Use:
             product = reshape(at, product, (padding.outer, padding.full, shape_of(product)[1]))
             product = emit(at, aten.slice.Tensor, product, 1, 0, emit_size(at, padding.length))
         product = reshape(at, transpose(at, product) if self.flipped else product, shape_of(at))
-        if matmul.alpha != 1:
+        if matmul.alpha != 1 and self.matrix.form != "G @ W":
             product = emit(at, aten.mul.Tensor, product, matmul.alpha)
         if matmul.addend is not None and self.bias is None:
             product = emit(at, aten.add.Tensor, product, matmul.addend, alpha=matmul.beta)
@@ -99,19 +102,21 @@ class Consumers:
     """Matmuls on one matrix: the shards, each seen as `[outer, inner, k]`, joined on `inner`."""
 
     gather: Collective
-    uses: list[Use]
+    matmuls: list[Matmul]
     shard: IndexMap  # of `[outer, inner, k]`, into the gather's input
     maps: dict[fx.Node, IndexMap]  # of the nodes between the gather and its readers, into the gather's result
-    chain: list[fx.Node]  # those nodes, also the ones without a map
+    late: list[fx.Node]  # nodes after the gather that the weights need
     owner: fx.Node  # of the memory that the first matmul's operand views
+    use_of: dict[fx.Node, Use]  # each matmul
+    chain: list[fx.Node]  # the nodes between the gather and its readers, also those without a map
     recipe: str = ""  # what has been done to the shards on their receivers' behalf
 
     def __str__(self) -> str:
         return "with " + ", ".join(matmul.node.name for matmul in self.matmuls)
 
     @property
-    def matmuls(self) -> list[Matmul]:
-        return [use.matmul for use in self.uses]
+    def uses(self) -> list[Use]:
+        return [self.use_of[matmul.node] for matmul in self.matmuls]
 
     @property
     def read_elsewhere(self) -> bool:
@@ -187,9 +192,10 @@ def prove_consumers(
     first = min(uses, key=lambda use: (use.side, use.matrix.form) != ("left", "G @ W"))
     shard = _shard_map(gather, first.matrix.map)
     assert shard is not None
-    return Consumers(
-        gather, [use for use in uses if use.matrix == first.matrix], shard, maps, chain, base_of(first.tensor)
-    )
+    alike = {use.matmul.node: use for use in uses if use.matrix == first.matrix}
+    matmuls = [use.matmul for use in alike.values()]
+    late = placement.needs(node for use in alike.values() for node in use.inputs)
+    return Consumers(gather, matmuls, shard, maps, late, base_of(first.tensor), alike, chain)
 
 
 def _prove_use(
@@ -225,6 +231,10 @@ def _prove_use(
         return Refusal(f"{describe(node)} is not a plain product with the gathered rows on its left")
     if form != "G @ W" and (padding or matmul.scales or operand.meta["val"].dtype != node.meta["val"].dtype):
         return Refusal(f"{node.name} contracts over the gathered dimension with padding, scales or another dtype")
+    if form != "G @ W" and matmul.alpha != 1 and node.meta["val"].dtype == torch.float16:
+        return Refusal(
+            f"{node.name} contracts over the gathered dimension, and could overflow before its alpha applies"
+        )
     owner = base_of(tensor)
     if not maps[owner].covers(total) or not is_dense(owner):
         return Refusal(f"{node.name} reads part of a tensor that repeats gathered elements")
@@ -233,11 +243,11 @@ def _prove_use(
         return Refusal(f"the sizes of {node.name} do not follow from the sizes of the graph's inputs")
 
     matrix = Matrix(form, whole, padding, (operand.meta["val"].dtype, node.meta["val"].dtype), matmul.fast_accumulation)
-    bias = matmul.addend if rows_on_left and matmul.alpha == matmul.beta == 1 else None
+    bias = matmul.addend if general and rows_on_left and matmul.beta == 1 else None
     if bias is not None and (shape_of(bias)[-1:] != (n,) or count_of(bias) != n or placement.blocker([bias], node)):
         bias = None
     use = Use(matmul, matrix, side, tensor, bias)
-    if blocker := placement.blocker(use.inputs, node):
+    if blocker := placement.blocker(use.inputs, node) or (None if general else placement.immovable(use.inputs)):
         return Refusal(f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}")
     return use
 

@@ -30,7 +30,7 @@ class Placement:
         inside = set(self.chain)
         return min(user for node in self.chain for user in node.users if user not in inside)
 
-    def _needs(self, inputs: Iterable[fx.Node]) -> list[fx.Node]:
+    def needs(self, inputs: Iterable[fx.Node]) -> list[fx.Node]:
         """The nodes from the gather on that `inputs` are computed from."""
         start = self.gather.node
         found = (reachable(node, lambda user: user.all_input_nodes if user > start else []) for node in inputs)
@@ -38,12 +38,16 @@ class Placement:
 
     def blocker(self, inputs: list[fx.Node], matmul: fx.Node) -> fx.Node | None:
         """What keeps these inputs of a matmul from being ready in time."""
-        needs, deadline = self._needs(inputs), self.first_reader
+        needs, deadline = self.needs(inputs), self.first_reader
         for node in needs:
             ours = (collective := as_collective(node)) and collective.group == self.gather.group and not mutates(node)
-            if node is self.gather.node or (node >= deadline and not ours and not _may_move_up(node)):
+            if node is self.gather.node or (node >= deadline and not ours and not may_move(node)):
                 return node
         return mutation_between(self.gather.node, matmul) or self._overtaken_wait(inputs, needs, matmul)
+
+    def immovable(self, inputs: list[fx.Node]) -> fx.Node | None:
+        """What these inputs need that cannot simply move ahead of the gather."""
+        return next((node for node in self.needs(inputs) if not may_move(node)), None)
 
     def _overtaken_wait(self, inputs: list[fx.Node], needs: list[fx.Node], matmul: fx.Node) -> fx.Node | None:
         """A wait that guards a read only by standing before it, and that the read could pass on its way up."""
@@ -60,15 +64,16 @@ class Placement:
 
     def make_ready(self, inputs: list[fx.Node]) -> None:
         """Reorder the graph so that `inputs`, which have no blocker, come before the gather."""
-        if not all(map(_may_move_up, self._needs(inputs))):
+        if self.immovable(inputs):
             deadline = self.first_reader
             for node in [node for node in self.chain if node < deadline]:
                 deadline.prepend(node)
-        for node in self._needs(inputs):
+        for node in self.needs(inputs):
             self.gather.node.prepend(node)
 
 
-def _may_move_up(node: fx.Node) -> bool:
+def may_move(node: fx.Node) -> bool:
+    """Whether it gives the same result anywhere after its inputs, as long as nothing writes to memory."""
     if (schema := schema_of(node)) is None:
         # Constants, parts of tuples and arithmetic on sizes.
         return (

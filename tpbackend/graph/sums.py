@@ -15,6 +15,7 @@ from .epilogues import Extra, Varies, as_extra, emit_epilogue
 from .index_map import IndexMap
 from .matmuls import FLOATS, MATMULS, Matmul, as_matmul
 from .padding import Padding, as_padded
+from .placement import may_move
 from .refusals import Refusal, describe, mutation_between, refuse_unsupported
 from .sizes import Size, divide, product, shape_of
 
@@ -86,8 +87,14 @@ class Partial:
 
     @property
     def place(self) -> fx.Node:
-        """The fused operator goes before this node. Other readers may come before the collective."""
-        return self.held.sum.root if self.kept else self.collective.node
+        """The fused operator goes before this node.
+
+        That is the collective, since ranks may differ in who else reads the sum, but not in their order of collectives.
+        Only a reader that cannot wait, such as another collective, makes the operator go earlier.
+        """
+        root, at = self.held.sum.root, self.collective.node
+        early = _readers_before(at, root) if self.kept else []
+        return at if all(map(may_move, early)) else root
 
     @property
     def is_plain(self) -> bool:
@@ -116,9 +123,18 @@ class Partial:
         """Once the collective is gone, remove the matmuls, and serve their other readers from the operator's copy."""
         root = self.held.sum.root
         if self.kept:
-            same = rearrange(root, kept[0], IndexMap.identity(self.held.sum.shape).flat, self.kept.flat, shape_of(root))
-            root.replace_all_uses_with(laid_out_like(root, cast(root, same, root.meta["val"].dtype), root))
+            at = kept[0].next
+            early = _readers_before(at, root)
+            same = rearrange(at, kept[0], IndexMap.identity(self.held.sum.shape).flat, self.kept.flat, shape_of(root))
+            root.replace_all_uses_with(laid_out_like(at, cast(at, same, root.meta["val"].dtype), root))
+            for node in early:
+                at.prepend(node)
         erase_unused(self.nodes)
+
+
+def _readers_before(end: fx.Node, start: fx.Node) -> list[fx.Node]:
+    """All that is computed from `start` before `end`."""
+    return reachable(start, lambda node: (user for user in node.users if user < end))[1:]
 
 
 def prove_partial(collective: Collective, *, transposed: bool = False) -> Partial | Refusal:
