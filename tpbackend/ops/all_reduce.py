@@ -5,7 +5,7 @@ Each input is `[m, k]`, with a `k` of its own, and the result is `[m, n]`.
 
 import torch
 
-from ..compat.distributed import c10d
+from ..compat.distributed import c10d, resolve_group
 from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.workspace import KernelWorkspace
@@ -46,6 +46,8 @@ def _run(
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
+    # An all-reduce does not state its group's size, so Inductor's cache may have this call from a group of another.
+    ranks = resolve_group(group).size()
 
     def collective(product: torch.Tensor) -> torch.Tensor:
         total = product.clone() if keep else product

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..compat.distributed import resolve_group
+from ..compat.distributed import resolve_group, why_custom
 from ..triton_kernels.state import MAX_RANKS
 from . import loopback, shared_memory, symmetric_memory
 from .agreement import Agreement, UnavailableError
@@ -70,6 +70,8 @@ def _grow(
     holding: _Holding[W], kind: type[W], agreement: Agreement, device: torch.device, slot_bytes: int, flags: int
 ) -> W:
     group = agreement.group
+    if not loopback.plays_peers(group) and (reason := why_custom(group)):
+        raise UnavailableError(reason)
     if group.size() > MAX_RANKS.value:
         raise UnavailableError(f"it has {group.size()} ranks, and the kernels serve {MAX_RANKS.value} at most")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():

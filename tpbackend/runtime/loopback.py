@@ -23,8 +23,12 @@ def play_peers(group: dist.ProcessGroup, rig: Rig) -> None:
     _rigs[group] = rig
 
 
+def plays_peers(group: dist.ProcessGroup) -> bool:
+    return group in _rigs
+
+
 def serves(group: dist.ProcessGroup) -> bool:
-    return group in _rigs or dist.get_backend(group) == "fake"
+    return plays_peers(group) or dist.get_backend(group) == "fake"
 
 
 def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
