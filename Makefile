@@ -8,13 +8,19 @@ DEMO := .venvs/demo-torch$(TORCH)
 TEST := .venvs/test-torch$(TORCH)
 BENCH := .venvs/bench-torch$(TORCH)
 
-.PHONY: demo test lint bench
+# Without bytecode, every rank and subprocess would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint bench
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/demo_setup.py $(ARGS)
 
 test: $(TEST)/ready
-	$(TEST)/bin/python -m pytest $(ARGS)
+	$(TEST)/bin/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(TEST)/ready
+	$(TEST)/bin/python -m pytest -m slow $(ARGS)
 
 lint: $(TEST)/ready
 	$(TEST)/bin/ruff check .
