@@ -6,18 +6,17 @@ from typing import NamedTuple
 
 import torch
 
-from . import operands, scatter, tuning
+from . import operands, replay, scatter, tuning
 from .collect_kernels import GATHER, ONE_SHOT, TWO_SHOT, collect_tiles, leave, offer
 from .launch import Chip, Launch, ceil_div, chip_of
 from .products import Epilogue, Terms
 from .scatter import Product
 from .state import Call
-from .steps import Branch, Copy, Step, run
+from .steps import Branch, Copy, Step
 from .tuning import Tile
 
 _SLOT_BYTES = 64 << 20
 _LEAST_ROWS = 1024  # each slice reads the weights again
-_GROUP_ROWS = 2048  # in one sweep over the columns
 _CHUNKS = 4  # the most matmuls in a slice that the copy engine gathers
 _LEAST_PIECE_ROWS = 4
 # About what a fast and a slow link carry while one more flag goes round.
@@ -55,9 +54,8 @@ class Problem(NamedTuple):
         return memory.view(self.dtype).as_strided((self.m, self.n), (self.row_bytes // self.dtype.itemsize, 1))
 
 
-def _matmul(chip: Chip, tile: Tile, call: Call, product: Product, partial: torch.Tensor) -> Launch:
-    terms, epilogue, kept = product
-    return scatter.matmul_launch(chip, tile, call, terms, epilogue, partial, (0, 1, _GROUP_ROWS // tile.m), False, kept)
+def _matmul(chip: Chip, tile: Tile, call: Call, product: Product, partial: torch.Tensor) -> list[Step]:
+    return scatter.fill_slot(chip, tile, call, product, partial, (0, 1, tuning.GROUP_ROWS // tile.m))
 
 
 def takes_two_shots(fast_link: bool, problem: Problem) -> bool:
@@ -76,9 +74,9 @@ def _outline(chip: Chip, tile: Tile, problem: Problem, way: int) -> Launch:
     columns, strips = ceil_div(n, tile.n), ceil_div(min(m, tile.m), pieces * piece_rows)
     return Launch(
         collect_tiles,
-        # One program fits beside each of the matmul's. Before Hopper they follow it, and have the SM to themselves.
-        min(chip.multiprocessors * (1 if chip.hopper else 3), ceil_div(m, tile.m) * columns * strips),
-        (m, problem.row_bytes // 16, columns, strips, _GROUP_ROWS // tile.m, ranks if reduction == "avg" else 1),
+        # One program fits beside each of the matmul's. The others start when that ends, and help with what is left.
+        min(3 * chip.multiprocessors, ceil_div(m, tile.m) * columns * strips),
+        (m, problem.row_bytes // 16, columns, strips, tuning.GROUP_ROWS // tile.m, ranks if reduction == "avg" else 1),
         (way, ranks, piece_rows, tile.m, tile.n, chip.hopper),
         tuning.companion_build(chip, early=True),
     )
@@ -94,7 +92,7 @@ def plan_pull(
     else:
         way, peer_vectors = TWO_SHOT if takes_two_shots(call.fast_link, problem) else ONE_SHOT, 0
     first = (call.state, out, out.stride(-2) // lanes, peer_vectors, call.rank, call.signature, call.timeout_ns)
-    yield _matmul(chip, tile, call, product, problem.matrix(call.slot))
+    yield from _matmul(chip, tile, call, product, problem.matrix(call.slot))
     yield _outline(chip, tile, problem, way.value).after(first)
 
 
@@ -142,7 +140,7 @@ def plan_engine_gather(
     height = max(ceil_div(blocks, _CHUNKS), chip.multiprocessors // columns) * tile.m
     for chunk, start in enumerate(range(0, m, height)):
         stop = min(start + height, m)
-        yield _matmul(chip, tile, call, product.rows(start, stop), partial[start:stop])
+        yield from _matmul(chip, tile, call, product.rows(start, stop), partial[start:stop])
         yield from _offer(chip, call, blocks * columns + chunk)  # the matmuls raise the flags below
         for peer in _peers(call):
             target = out.data_ptr() + peer * out.stride(0) * out.itemsize + start * row_bytes
@@ -171,7 +169,7 @@ def _collect(
     packed = out
     if by_engine and out.stride(-2) * dtype.itemsize != problem.row_bytes:
         packed = operands.empty_matrix(ranks * m, n, out).unflatten(0, (ranks, m))
-    run(list(plan(chip, tile, call, problem, product, packed)), out.device, dtype, call.stream)
+    replay.run(plan, dtype, chip, tile, call, problem, product, packed)
     if packed is not out:
         out.copy_(packed)
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
-from . import operands, tuning
+from . import operands, replay, tuning
 from .contraction_kernels import contract_rows
 from .gather import pulls
 from .gather_kernels import gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .state import BLOCK_COUNTERS, Call
-from .steps import Branch, Step, run
+from .steps import Branch, Step
 from .tuning import Tile
 
 
@@ -29,7 +29,7 @@ def choose_tile(chip: Chip, itemsize: int, k: int, widths: tuple[int, ...], weig
 
     def time(tile: Tile) -> float:
         height, width = _sides(tile, weight_first)
-        return tuning.waves(chip, tile._replace(m=height, n=width), k, widths) * tile.time
+        return tuning.schedule(chip, tile._replace(m=height, n=width), k, widths).waves * tile.time
 
     return min(tuning.candidates(chip, itemsize), key=time)
 
@@ -112,6 +112,5 @@ def all_gather_contract(
     gathered = operands.empty_matrix(outer * call.ranks * inner, k, shard)
     products = [operands.empty_matrix(*((n, k) if weight_first else (k, n)), shard) for n in widths]
     tile = choose_tile(chip, shard.itemsize, k, widths, weight_first)
-    steps = plan(chip, tile, call, outer, rows, weights, weight_first, gathered, products)
-    run(steps, shard.device, shard.dtype, call.stream)
+    replay.run(plan, shard.dtype, chip, tile, call, outer, rows, weights, weight_first, gathered, products)
     return gathered, [product.contiguous() for product in products]

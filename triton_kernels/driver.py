@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -11,12 +12,21 @@ _SIGNATURES = {
     "cuDeviceGetP2PAttribute": (ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_int, ctypes.c_int),
     "cuEventRecord": (_ADDRESS, _ADDRESS),
     "cuFuncSetAttribute": (_ADDRESS, ctypes.c_int, ctypes.c_int),
+    "cuGraphDestroy": (_ADDRESS,),
+    "cuGraphExecDestroy": (_ADDRESS,),
+    "cuGraphInstantiateWithFlags": (ctypes.POINTER(_ADDRESS), _ADDRESS, ctypes.c_uint64),
+    "cuGraphLaunch": (_ADDRESS, _ADDRESS),
     "cuMemcpyAsync": (_ADDRESS, _ADDRESS, ctypes.c_size_t, _ADDRESS),
+    "cuStreamBeginCapture_v2": (_ADDRESS, ctypes.c_int),
+    "cuStreamCreateWithPriority": (ctypes.POINTER(_ADDRESS), _WORD, ctypes.c_int),
+    "cuStreamEndCapture": (_ADDRESS, ctypes.POINTER(_ADDRESS)),
     "cuStreamWaitEvent": (_ADDRESS, _ADDRESS, _WORD),
     "cuStreamWaitValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
     "cuStreamWriteValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
 }
 _NATIVE_ATOMIC_SUPPORTED = 3  # of CUdevice_P2PAttribute
+_NON_BLOCKING = 1  # of CUstream_flags
+_RELAXED = 2  # of CUstreamCaptureMode: other threads may go on with anything
 _PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # of CUfunction_attribute
 
 
@@ -27,9 +37,13 @@ def _function(name: str) -> Callable[..., int]:
     return function
 
 
+class DriverError(RuntimeError):
+    """A call of the driver failed."""
+
+
 def call(name: str, *arguments: object) -> None:
     if error := _function(name)(*arguments):
-        raise RuntimeError(f"CUDA error {error} in {name}")
+        raise DriverError(f"CUDA error {error} in {name}")
 
 
 def prefer_shared_memory(kernel: int) -> None:
@@ -44,13 +58,41 @@ def has_nvlink(device: int, peer: int) -> bool:
     return bool(supported.value)
 
 
-class SideStream:
-    """A stream beside the caller's."""
+def new_stream(priority: int = 0) -> int:
+    """On the current device. PyTorch's come from a pool, so the user may hold the same one."""
+    stream = _ADDRESS()
+    call("cuStreamCreateWithPriority", stream, _NON_BLOCKING, priority)
+    return stream.value or 0
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream, self._event = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
-        self._event.record(self._stream)  # PyTorch creates an event at its first use
-        self.handle: int = self._stream.cuda_stream
+
+class Graph:
+    """What `enqueue` puts on `stream`, which must be ours alone, ready to launch on any other."""
+
+    def __init__(self, device: torch.device, stream: int, enqueue: Callable[[], None]) -> None:
+        template, self._handle, self._device = _ADDRESS(), _ADDRESS(), device.index
+        call("cuStreamBeginCapture_v2", stream, _RELAXED)
+        try:
+            enqueue()
+        finally:
+            call("cuStreamEndCapture", stream, template)
+        try:
+            call("cuGraphInstantiateWithFlags", self._handle, template, 0)
+        finally:
+            call("cuGraphDestroy", template)
+        # CUDA lets a running graph finish first.
+        weakref.finalize(self, _function("cuGraphExecDestroy"), self._handle).atexit = False
+
+    def launch(self, stream: int) -> None:
+        with torch.cuda.device(self._device):  # a default stream belongs to the current device
+            call("cuGraphLaunch", self._handle, stream)
+
+
+class SideStream:
+    """A stream beside the caller's, on the current device."""
+
+    def __init__(self) -> None:
+        self.handle, self._event = new_stream(priority=-1), torch.cuda.Event()
+        self._event.record(torch.cuda.ExternalStream(self.handle))  # PyTorch creates an event at its first use
 
     def order(self, earlier: int, later: int) -> None:
         """Make what is enqueued on one stream from now on wait for what the other holds so far."""

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from . import operands, tuning
+from . import operands, replay, tuning
 from .gather_kernels import end_alone, gather_matmul, gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
-from .products import Epilogue, multiply
+from .products import Epilogue, multiply, suits_cublas
 from .state import ARRIVED, BLOCK_COUNTERS, Call
-from .steps import Branch, Copy, Step, Write, run
+from .steps import Branch, Copy, Step, Write
 from .tuning import Tile
 
 _LEAST_BLOCK_ROWS = 32
@@ -45,8 +45,9 @@ def _outline(
     parts = ceil_div(steps, 1 << part_shift)
     wave_rows = ceil_div(chip.multiprocessors, columns) * tile.m
     band = ceil_div(max(wave_rows - inner, min(inner, wave_rows)), piece_rows)
+    whole, shares, programs, waves = tuning.schedule(chip, tile, m, widths, k)
     # The matmul takes about one round of pieces to start.
-    head_start = max(tuning.head_start(chip, tile, m, widths) // piece_rows * parts - chip.multiprocessors, 0)
+    head_start = max(tuning.head_start(tile, m, waves) // piece_rows * parts - chip.multiprocessors, 0)
     pieces = outer * ranks * ceil_div(inner, piece_rows) * parts
     rows = Launch(
         gather_rows,
@@ -59,8 +60,8 @@ def _outline(
     group = max(min(inner, 1024) // tile.m, ceil_div(chip.multiprocessors // 4, columns), 1)
     matmul = Launch(
         gather_matmul,
-        min(chip.multiprocessors, ceil_div(m, tile.m) * columns),
-        (m, rank * inner, second_from, third_from, columns, steps, part_shift, group),
+        programs,
+        (m, rank * inner, second_from, third_from, columns, steps, part_shift, group, whole, shares),
         (by_engine, chip.hopper),
         tuning.matmul_build(chip, tile, dtype.itemsize, early=not by_engine, staged=result.itemsize),
     )
@@ -92,6 +93,7 @@ def plan(
     weights: Sequence[torch.Tensor],
     epilogues: Sequence[Epilogue],
     products: Sequence[torch.Tensor],
+    scratch: torch.Tensor | None = None,
 ) -> list[Step]:
     inner, k, dtype = shard.shape[0] // outer, shard.shape[1], shard.dtype
     by_engine = tuning.uses_copy_engine(chip, call.fast_link, inner * k * dtype.itemsize)
@@ -108,10 +110,11 @@ def plan(
     outputs = operands.three([describe(product, tile.m, tile.n // 2) for product in products])
     vectors, vector_dtypes = operands.describe_epilogues(epilogues, gathered.shape[0], widths)
     precision = operands.precision(dtype, operands.is_promoted(dtype, epilogues[0]))
+    left, scratch = describe(gathered, tile.m, tile.k), call.slot if scratch is None else scratch
     matmul = Launch(
         gather_matmul,
         matmul.programs,
-        (call.state, describe(gathered, tile.m, tile.k), *operands.three(right), *outputs, *vectors, *matmul.arguments),
+        (call.state, left, *operands.three(right), *outputs, *vectors, scratch, *matmul.arguments),
         (tile.m, tile.n, tile.k, transposed, precision, *matmul.constants),
         matmul.build,
         (weights[0].dtype, result, *vector_dtypes),
@@ -123,6 +126,10 @@ def _fusable(chip: Chip, shard: torch.Tensor, weights: Sequence[torch.Tensor], e
     """How many of the first weights one launch takes. An uneven split can leave a weight with no columns."""
     if not (weights and chip.multiplies(shard.dtype) and chip.multiplies(weights[0].dtype)):
         return 0
+    if operands.is_promoted(shard.dtype, epilogues[0]):
+        wide = tuning.gathers_first(sum(weight.shape[1] for weight in weights))
+        if wide and suits_cublas(shard, weights[0], epilogues[0]):
+            return 0
     for index, (weight, epilogue) in enumerate(zip(weights[:MAX_OPERANDS], epilogues, strict=False)):
         if weight.dtype != weights[0].dtype or not weight.shape[1] or epilogue.dtype.itemsize == 1:
             return index
@@ -147,8 +154,10 @@ def all_gather_matmul(
     gathered = operands.empty_matrix(m, k, shard)
     products = [operands.empty_matrix(m, width, shard, epilogues[0].dtype) for width in widths]
     promoted = count > 0 and operands.is_promoted(shard.dtype, epilogues[0])
-    tile = tuning.choose_tile(chip, shard.itemsize, m, widths, promoted)
-    steps = plan(chip, tile, call, outer, rows, gathered, weights[:count], epilogues[:count], products)
-    run(steps, device, shard.dtype, call.stream)
+    tile = tuning.choose_tile(chip, shard.itemsize, m, widths, promoted, k)
+    _, shares, programs, _ = tuning.schedule(chip, tile, m, widths, k)
+    scratch = shard.new_empty(programs * tile.m * tile.n * 4, dtype=torch.uint8) if shares > 1 else None
+    matrices = (rows, gathered, weights[:count], epilogues[:count], products, scratch)
+    replay.run(plan, shard.dtype, chip, tile, call, outer, *matrices)
     rest = [multiply([(gathered, weights[index])], epilogues[index]) for index in range(count, len(weights))]
     return gathered, [product.contiguous() for product in products] + rest

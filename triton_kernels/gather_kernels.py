@@ -135,6 +135,27 @@ def end_alone(state: tl.tensor, counters: tl.int32, by_engine: tl.constexpr) -> 
 
 
 @triton.jit
+def _await_rows(
+    state: tl.tensor,
+    block: tl.tensor,
+    m: tl.tensor,
+    own_row: tl.tensor,
+    parts: tl.tensor,
+    block_m: tl.constexpr,
+    by_engine: tl.constexpr,
+    hopper: tl.constexpr,
+) -> tl.tensor:
+    """Wait until a block's total shows `parts` for each row, or the copy engine is past it. Return what was seen."""
+    row = block * block_m
+    end = tl.minimum(row + block_m, m)
+    if by_engine:
+        distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
+        return ptx.await_count(state + ARRIVED, distance, "sys", hopper)
+    else:
+        return ptx.await_count(state + ARRIVED + block * BLOCK_COUNTERS, (end - row) * parts, "gpu", hopper)
+
+
+@triton.jit
 def gather_matmul(
     state: tl.tensor,
     a: tl.tensor_descriptor,
@@ -147,6 +168,7 @@ def gather_matmul(
     row_scales: tl.tuple | None,
     column_scales: tl.tuple | None,
     biases: tl.tuple | None,
+    scratch: tl.tensor,
     m: tl.int32,
     own_row: tl.int32,
     second_from: tl.int32,
@@ -155,6 +177,8 @@ def gather_matmul(
     steps: tl.int32,
     part_shift: tl.int32,
     group: tl.int32,
+    whole: tl.int32,
+    shares: tl.int32,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
@@ -165,20 +189,17 @@ def gather_matmul(
 ) -> None:
     """`c_i = a @ b_i`, for up to three weights whose blocks of columns are counted end to end.
 
-    A part of a row lasts `1 << part_shift` steps.
+    A part of a row lasts `1 << part_shift` steps. The tiles after the first `whole` are too few for a wave, so `shares`
+    programs divide the steps of each.
     """
     blocks, parts = tl.cdiv(m, block_m), tl.cdiv(steps, 1 << part_shift)
-    for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
+    for tile in tl.range(tl.program_id(0), whole, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
         block = (tl.cdiv(own_row, block_m) + position) % blocks
         row = block * block_m
         end = tl.minimum(row + block_m, m)
         counters = state + ARRIVED + block * BLOCK_COUNTERS
-        if by_engine:
-            distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
-            seen = ptx.await_count(state + ARRIVED, distance, "sys", hopper)
-        else:
-            seen = ptx.await_count(counters, end - row, "gpu", hopper)
+        seen = _await_rows(state, block, m, own_row, 1, block_m, by_engine, hopper)
         b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
         total = tl.zeros((block_m, block_n), tl.float32)
         for k in range(steps):
@@ -192,6 +213,21 @@ def gather_matmul(
             total = tiles.step(total, a, b, arrived_row, b_column * block_n, k * block_k, transposed, precision)
         c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
         which = (column >= second_from).to(tl.int32) + (column >= third_from).to(tl.int32)
-        tiles.store(c, row, c_column * block_n, total, row_scales, column_scales, biases, which)
+        total = tiles.scaled(total, row, c_column * block_n, row_scales, column_scales, biases, which)
+        tiles.store(c, row, c_column * block_n, total)
+
+    if whole + tl.program_id(0) // shares < blocks * columns:
+        position, column = tiles.grouped(whole + tl.program_id(0) // shares, blocks, columns, group)
+        block, share = (tl.cdiv(own_row, block_m) + position) % blocks, tl.program_id(0) % shares
+        row = block * block_m + tl.minimum(_await_rows(state, block, m, own_row, parts, block_m, by_engine, hopper), 0)
+        b, b_column = tiles.pick(column, second_from, third_from, b0, b1, b2)
+        total = tl.zeros((block_m, block_n), tl.float32)
+        for k in range(steps * share // shares, steps * (share + 1) // shares):
+            total = tiles.step(total, a, b, row, b_column * block_n, k * block_k, transposed, precision)
+        c, c_column = tiles.pick(column, second_from, third_from, c0, c1, c2)
+        which = (column >= second_from).to(tl.int32) + (column >= third_from).to(tl.int32)
+        tiles.store_shared(
+            c, row, c_column * block_n, total, row_scales, column_scales, biases, which, state, scratch, shares
+        )
 
     flags.end_gather(state, blocks * BLOCK_COUNTERS, by_engine, hopper)

@@ -56,6 +56,15 @@ def release(flags: tl.tensor, value: tl.tensor) -> None:
     tl.atomic_xchg(flags, value, sem="release", scope="sys")
 
 
+def release_each(flags: tl.tensor, value: tl.tensor) -> None:
+    release(flags, value)
+
+
+def release_tile(due: tl.tensor, flags: tl.tensor, value: tl.tensor, hopper: bool) -> None:
+    if due:
+        release(flags, value)
+
+
 def count_tile(counter: tl.tensor) -> None:
     tl.atomic_add(counter, 1, sem="release", scope="sys")
 
@@ -92,7 +101,10 @@ def round_to(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
 
 _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(ptx, stand_in.__name__).fn: stand_in
-    for stand_in in (spin_until, trap_where, release, count_tile, await_count, multiply, round_to)
+    for stand_in in (
+        *(spin_until, trap_where, release, release_each, release_tile),
+        *(count_tile, await_count, multiply, round_to),
+    )
 }
 _lock = threading.Lock()
 

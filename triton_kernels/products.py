@@ -1,12 +1,17 @@
 """What a fused operator multiplies, and the same product in plain PyTorch."""
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import ScalingType, scaled_mm
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+# cuBLAS's float8 matmul. Its name is private to PyTorch, so the operators supply it.
+scaled_mm: Any = None
+
+_capability = functools.cache(torch.cuda.get_device_capability)
 
 # Left and right operands, whose products are summed. Scaled float8 operands come one term at a time.
 Terms = Sequence[tuple[torch.Tensor, torch.Tensor]]
@@ -25,16 +30,26 @@ class Epilogue(NamedTuple):
     def scaled(self) -> bool:
         return self.row_scale is not None or self.column_scale is not None
 
+    def rows(self, start: int, stop: int) -> "Epilogue":
+        dtype, row_scale, column_scale, addend, fast_accumulation = self
+        row_scale, addend = (x if x is None or x.shape[0] == 1 else x[start:stop] for x in (row_scale, addend))
+        return Epilogue(dtype, row_scale, column_scale, addend, fast_accumulation)
 
-def _cublas_scales(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> bool:
-    """Whether `scaled_mm` takes this product. Of its many rules, these hold on every chip that has float8."""
+
+def suits_cublas(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> bool:
+    """Whether cuBLAS computes this product with its scales. For float8, the rules that hold on every chip."""
+    dtype, addend = epilogue.dtype, epilogue.addend
+    if addend is not None and addend.dtype != dtype:
+        return False
+    if a.itemsize > 1:
+        return a.dtype == dtype and not epilogue.scaled
     if not (a.is_cuda and a.dtype in FLOAT8 and b.dtype in FLOAT8) or a.dtype == b.dtype == torch.float8_e5m2:
         return False
-    if not (a.numel() and b.numel()) or (b.shape[0] | b.shape[1]) % 16 or torch.cuda.get_device_capability() < (8, 9):
+    if not (a.numel() and b.numel()) or (b.shape[0] | b.shape[1]) % 16 or _capability(a.device) < (8, 9):
         return False
     if _per_tensor(epilogue):
-        return epilogue.dtype.itemsize > 1
-    return epilogue.dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn
+        return dtype.itemsize > 1
+    return dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn
 
 
 def _per_tensor(epilogue: Epilogue) -> bool:
@@ -48,20 +63,18 @@ def _dense(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.new_empty(matrix.shape).copy_(matrix)
 
 
-def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, bias: torch.Tensor | None) -> torch.Tensor:
-    per_tensor = _per_tensor(epilogue)
-    shapes = ((1, 1), (1, 1)) if per_tensor else ((len(a), 1), (1, b.shape[1]))
-    left, right = (
+def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, out: torch.Tensor) -> torch.Tensor:
+    dtype, row_scale, column_scale, addend, fast_accumulation = epilogue
+    shapes = ((1, 1), (1, 1)) if _per_tensor(epilogue) else ((a.shape[0], 1), (1, b.shape[1]))
+    scales = [
         a.new_ones(shape, dtype=torch.float32) if scale is None else _dense(scale.expand(shape))
-        for scale, shape in zip((epilogue.row_scale, epilogue.column_scale), shapes, strict=True)
-    )
-    recipe = ScalingType.TensorWise if per_tensor else ScalingType.RowWise
-    return scaled_mm(
-        *(_dense(a), _dense(b.T).T, left, recipe, right, recipe),
-        bias=None if bias is None else _dense(bias)[0],
-        output_dtype=epilogue.dtype,
-        use_fast_accum=epilogue.fast_accumulation,
-    )
+        for scale, shape in zip((row_scale, column_scale), shapes, strict=True)
+    ]
+    bias = None
+    if addend is not None and addend.shape == (1, b.shape[1]) and dtype != torch.float32:
+        bias, addend = _dense(addend)[0], None
+    scaled_mm(_dense(a), _dense(b.T).T, *scales, bias, None, dtype, fast_accumulation, out=out)
+    return out if addend is None else out.add_(addend)
 
 
 def _in_float32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -73,20 +86,15 @@ def _in_float32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def multiply(terms: Terms, epilogue: Epilogue, out: torch.Tensor | None = None) -> torch.Tensor:
+    """For float8, `out` must be contiguous and start on a 16-byte boundary."""
     (a, b), *rest = terms
     addend = epilogue.addend
-    bias = addend is None or (addend.shape == (1, b.shape[1]) and addend.dtype == epilogue.dtype != torch.float32)
-    if bias and not rest and _cublas_scales(a, b, epilogue):
-        product = _in_float8(a, b, epilogue, addend)
-        return product if out is None else out.copy_(product)
     if out is None:
         out = a.new_empty((a.shape[0], b.shape[1]), dtype=epilogue.dtype)
-    if (
-        a.dtype == out.dtype
-        and a.itemsize > 1
-        and not epilogue.scaled
-        and (addend is None or addend.dtype == out.dtype)
-    ):
+    by_cublas = suits_cublas(a, b, epilogue)
+    if by_cublas and a.itemsize == 1 and not rest:
+        return _in_float8(a, b, epilogue, out)
+    if by_cublas and a.itemsize > 1:
         torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
         for term in rest:
             out.addmm_(*term)

@@ -92,6 +92,39 @@ def release(flags: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
+def release_each(flags: tl.tensor, value: tl.tensor) -> None:
+    """Store `value` to any number of flags, each releasing at system scope what earlier kernels have written."""
+    store: tl.constexpr = "st.release.sys.global.b64 [$1], $2; // $0"
+    tl.inline_asm_elementwise(store, "=r,l,l,~{memory}", [flags, value], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def release_tile(due: tl.tensor, flags: tl.tensor, value: tl.tensor, hopper: tl.constexpr) -> None:
+    """If `due`, which all threads agree on, `complete_tile_stores` and `release`, with no branch that Triton sees."""
+    complete: tl.constexpr = "cp.async.bulk.wait_group 0;" if hopper else ""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        mov.u32 $0, %tid.x;
+        setp.eq.b32 p, $3, 0;
+        @p bra.uni LATER;
+        """
+        + complete
+        + """
+        bar.sync 0;
+        setp.lt.u32 p, $0, 8;
+        @p st.release.sys.global.b64 [$1], $2;
+        LATER:
+        }""",
+        "=&r,l,l,r,~{memory}",
+        [flags, value, due.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def count_tile(counter: tl.tensor) -> None:
     """Add one, releasing this program's writes to the copy engine, which is outside the scope of the GPU's threads."""
     tl.inline_asm_elementwise(

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import torch
 
-from . import operands, tuning
+from . import operands, replay, tuning
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
-from .products import Epilogue, Terms
-from .scatter_kernels import await_slots, scatter_matmul, sum_pulled, sum_pushed
+from .products import Epilogue, Terms, suits_cublas
+from .scatter_kernels import await_slots, release_tiles, scatter_matmul, sum_pulled, sum_pushed
 from .state import ARRIVED, Call
-from .steps import Await, Branch, Copy, Multiply, Step, run
+from .steps import Await, Branch, Copy, Multiply, Step
 from .tuning import Tile
 
 _COUNTERS = 32  # the most groups of tiles in a push
+_FLAGGED_TILES = 16  # by one program, which has a thread for each tile and rank
 _SLOT_BYTES = 64 << 20
 _LEAST_COLUMNS = 2048  # each slice reads the left operands again
 
@@ -72,17 +73,16 @@ class Product(NamedTuple):
         return Product([(a, b[:, start:stop]) for a, b in self.terms], epilogue, cut(self.kept))
 
     def rows(self, start: int, stop: int) -> "Product":
-        def cut(matrix: torch.Tensor | None) -> torch.Tensor | None:
-            return matrix if matrix is None or len(matrix) == 1 else matrix[start:stop]
-
-        epilogue = self.epilogue._replace(row_scale=cut(self.epilogue.row_scale), addend=cut(self.epilogue.addend))
-        return Product([(a[start:stop], b) for a, b in self.terms], epilogue, cut(self.kept))
+        kept = None if self.kept is None else self.kept[start:stop]
+        return Product([(a[start:stop], b) for a, b in self.terms], self.epilogue.rows(start, stop), kept)
 
     @property
-    def plain(self) -> bool:
-        """Whether `torch.mm` computes it."""
-        bare = self.epilogue.addend is None and self.kept is None and not self.epilogue.scaled
-        return bare and self.terms[0][0].dtype == self.epilogue.dtype
+    def depth(self) -> int:
+        return self.terms[0][1].shape[0]
+
+    @property
+    def suits_cublas(self) -> bool:
+        return self.kept is None and len(self.terms) == 1 and suits_cublas(*self.terms[0], self.epilogue)
 
 
 def matmul_tile(chip: Chip, operand: torch.dtype, epilogue: Epilogue, m: int, n: int) -> Tile:
@@ -151,6 +151,24 @@ def matmul_launch(
     )
 
 
+def _await_slots(chip: Chip, call: Call) -> Launch:
+    arguments = (call.state, call.signature, call.timeout_ns)
+    return Launch(await_slots, 1, arguments, (), tuning.companion_build(chip, early=False))
+
+
+def fill_slot(
+    chip: Chip, tile: Tile, call: Call, product: Product, partial: torch.Tensor, order: tuple[int, int, int]
+) -> list[Step]:
+    """Write the product to `partial`, which is in this rank's slot, and flag its tiles to every rank."""
+    terms, epilogue, kept = product
+    if not (tuning.multiplies_first(tile, product.depth) and product.suits_cublas):
+        return [matmul_launch(chip, tile, call, terms, epilogue, partial, order, push=False, kept=kept)]
+    count = ceil_div(partial.shape[0], tile.m) * ceil_div(partial.shape[1], tile.n)
+    build = tuning.companion_build(chip, early=False)
+    flag = Launch(release_tiles, ceil_div(count, _FLAGGED_TILES), (call.state, count), (_FLAGGED_TILES,), build)
+    return [_await_slots(chip, call), Multiply(*terms[0], epilogue, partial), flag]
+
+
 @functools.lru_cache(maxsize=4096)
 def _outline_pull(chip: Chip, tile: Tile, problem: Problem) -> tuple[tuple[int, int, int], Launch]:
     """The order of the matmul's tiles, and the sum's launch with only its last arguments."""
@@ -177,7 +195,7 @@ def plan_pull(chip: Chip, tile: Tile, call: Call, problem: Problem, product: Pro
     lanes = 16 // problem.dtype.itemsize
     partial = call.slot.view(problem.dtype).as_strided((problem.m, problem.n), (problem.vectors * lanes, 1))
     return [
-        matmul_launch(chip, tile, call, product.terms, product.epilogue, partial, order, push=False, kept=product.kept),
+        *fill_slot(chip, tile, call, product, partial, order),
         total.after((call.state, out, out.stride(0) // lanes, call.rank, call.signature, call.timeout_ns)),
     ]
 
@@ -215,19 +233,18 @@ def _push_tiles(
         yield from _sends(call, problem, partial, 0, (start + height - blocks) * tile.m)  # if the group wraps around
 
 
-def _push_chunks(chip: Chip, call: Call, problem: Problem, terms: Terms, partial: torch.Tensor) -> Iterator[Step]:
+def _push_chunks(chip: Chip, call: Call, problem: Problem, product: Product, partial: torch.Tensor) -> Iterator[Step]:
     """One cuBLAS matmul for each message."""
-    ((left, right),), segments = terms, problem.outer * problem.ranks
-    yield Launch(
-        await_slots, 1, (call.state, call.signature, call.timeout_ns), (), tuning.companion_build(chip, early=False)
-    )
+    ((left, right),), segments = product.terms, problem.outer * problem.ranks
+    yield _await_slots(chip, call)
     lefts, outs = left.split(problem.inner), partial.split(problem.inner)
     for distance in range(1, segments + 1):
         segment = (call.rank + distance) % segments
-        yield Multiply(lefts[segment], right, outs[segment])
+        start, stop = segment * problem.inner, (segment + 1) * problem.inner
+        yield Multiply(lefts[segment], right, product.epilogue.rows(start, stop), outs[segment])
         if segment % problem.ranks != call.rank:
             yield Branch.FORK
-            yield from _sends(call, problem, partial, segment * problem.inner, (segment + 1) * problem.inner)
+            yield from _sends(call, problem, partial, start, stop)
 
 
 def plan_push(
@@ -245,18 +262,18 @@ def plan_push(
         (ranks,),
         tuning.companion_build(chip, early=False),
     )
-    if product.plain and tuning.multiplies_in_chunks(chip, tile, inner, n, tuple(b.shape[0] for _, b in product.terms)):
-        return [*_push_chunks(chip, call, problem, product.terms, partial), Branch.JOIN, total]
+    if tuning.multiplies_in_chunks(chip, tile, inner, n, product.depth) and product.suits_cublas:
+        return [*_push_chunks(chip, call, problem, product, partial), Branch.JOIN, total]
     return [*_push_tiles(chip, tile, call, problem, product, partial), Branch.JOIN, total]
 
 
 def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, out: torch.Tensor) -> None:
     if not tuning.uses_copy_engine(chip, call.fast_link, problem.inner * problem.vectors * 16):
-        run(plan_pull(chip, tile, call, problem, product, out), out.device, problem.dtype, call.stream)
+        replay.run(plan_pull, problem.dtype, chip, tile, call, problem, product, out)
         return
     partial = operands.empty_matrix(problem.m, problem.n, out)
     packed = out if out.stride(0) == partial.stride(0) else operands.empty_matrix(out.shape[0], problem.n, out)
-    run(plan_push(chip, tile, call, problem, product, partial, packed), out.device, problem.dtype, call.stream)
+    replay.run(plan_push, problem.dtype, chip, tile, call, problem, product, partial, packed)
     if packed is not out:
         out.copy_(packed)
 

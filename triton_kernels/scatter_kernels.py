@@ -62,6 +62,8 @@ def scatter_matmul(
     turn = flags.begin(state, signature, timeout_ns)
     flags.await_free_slot(turn)
 
+    # A release stalls the program, so a tile's comes a few steps into the next, while the tensor cores have work.
+    flag, release_step = 0, tl.minimum(2, steps - 1)
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         position, column = tiles.grouped(tile, blocks, columns, group)
         block = (first_block + _dealt(position, blocks, hands)) % blocks
@@ -70,20 +72,31 @@ def scatter_matmul(
             a, depth = tiles.pick(k, second_from, third_from, a0, a1, a2)
             b, _ = tiles.pick(k, second_from, third_from, b0, b1, b2)
             total = tiles.step(total, a, b, block * block_m, column * block_n, depth * block_k, transposed, precision)
-        tiles.store(
-            partial, block * block_m, column * block_n, total, row_scales, column_scales, biases, 0, addend, kept
-        )
-        ptx.complete_tile_stores(hopper)
+            if not push:
+                ptx.release_tile((k == release_step) & (flag != 0), turn.outboxes + flag, turn.epoch, hopper)
+        total = tiles.scaled(total, block * block_m, column * block_n, row_scales, column_scales, biases, 0)
+        tiles.store(partial, block * block_m, column * block_n, total, addend, kept)
         if push:
+            ptx.complete_tile_stores(hopper)
             ptx.count_tile(state + ARRIVED + position // group)
         else:
-            ptx.release(turn.outboxes + TILES + block * columns + column, turn.epoch)
+            flag = TILES + block * columns + column
+    if not push:
+        ptx.release_tile(flag != 0, turn.outboxes + flag, turn.epoch, hopper)
 
 
 @triton.jit
 def await_slots(state: tl.tensor, signature: tl.int32, timeout_ns: tl.int64) -> None:
     """The matmul's first step alone, for when cuBLAS does the rest."""
     flags.await_free_slot(flags.begin(state, signature, timeout_ns))
+
+
+@triton.jit
+def release_tiles(state: tl.tensor, count: tl.int32, per_program: tl.constexpr) -> None:
+    """The matmul's last step alone. The stream orders cuBLAS's writes before these releases."""
+    turn = flags.begin(state, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64))
+    tile = tl.minimum(tl.program_id(0) * per_program + tl.arange(0, per_program), count - 1)
+    ptx.release_each(turn.outboxes[:, None] + TILES + tile[None, :], turn.epoch)
 
 
 @triton.jit

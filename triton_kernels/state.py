@@ -7,7 +7,7 @@ never reset.
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -24,7 +24,8 @@ CLAIMED = tl.constexpr(32)  # pieces of work handed out
 STAGED = tl.constexpr(48)  # pieces of the shard that are in the slot
 READERS_DONE = tl.constexpr(64)  # programs that have finished reading slots
 MATMULS_DONE = tl.constexpr(80)  # programs of a gather's matmul that have finished
-ARRIVED = tl.constexpr(96)  # from here on: counters of the rows that have arrived, or the tiles that may leave
+SHARES_DONE = tl.constexpr(96)  # for each tile that several programs share: how many have done their steps
+ARRIVED = tl.constexpr(224)  # from here on: counters of the rows that have arrived, or the tiles that may leave
 BLOCK_COUNTERS = tl.constexpr(16)  # for each block of a gather's rows: a total, then one for each part of a row
 
 # A mailbox.
@@ -65,6 +66,7 @@ class Call(NamedTuple):
     signature: int
     timeout_ns: int
     stream: int
+    graphs: dict[Any, Any] | None = None  # the workspace's, for `replay`; none on a CPU or within a capture
 
     def address(self, word: int) -> int:
         return self.state.data_ptr() + 8 * word

@@ -15,6 +15,7 @@ from triton.compiler import CompiledKernel
 
 from . import driver, interpreter
 from .launch import Launch, checked, chip_of
+from .products import Epilogue, multiply
 
 
 class Copy(NamedTuple):
@@ -40,6 +41,7 @@ class Await(NamedTuple):
 class Multiply(NamedTuple):
     left: torch.Tensor
     right: torch.Tensor
+    epilogue: Epilogue
     out: torch.Tensor
 
 
@@ -51,7 +53,16 @@ class Branch(Enum):
 Step = Launch | Multiply | Copy | Write | Await | Branch
 
 _loaded: dict[tuple[Any, ...], CompiledKernel] = {}
-_side_stream = functools.cache(driver.SideStream)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> driver.SideStream:
+    return driver.SideStream()
+
+
+@functools.cache
+def _capture_streams(device: torch.device) -> tuple[int, driver.SideStream]:
+    return driver.new_stream(), driver.SideStream()
 
 
 def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> CompiledKernel:
@@ -65,10 +76,11 @@ def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> CompiledK
     return kernel
 
 
-def _run_on_gpu(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int) -> None:
+def _run_on_gpu(
+    steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int, side: driver.SideStream
+) -> None:
     # Load every kernel before any starts: a load can wait for a kernel that is spinning.
     kernels = iter([_load(step, device, dtype) for step in steps if type(step) is Launch])
-    side = _side_stream(device)
     for step in steps:
         if isinstance(step, Launch):
             # As `kernel[grid](...)`, without the profiler hooks, which cost more than the launch.
@@ -80,7 +92,7 @@ def _run_on_gpu(steps: Sequence[Step], device: torch.device, dtype: torch.dtype,
         elif isinstance(step, Write):
             driver.call("cuStreamWriteValue32_v2", side.handle, *step, 0)
         elif isinstance(step, Multiply):
-            torch.mm(step.left, step.right, out=step.out)
+            multiply([(step.left, step.right)], step.epilogue, step.out)
         elif isinstance(step, Await):
             driver.call("cuStreamWaitValue32_v2", side.handle, *step, 0)
         elif step is Branch.FORK:
@@ -96,7 +108,7 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
         elif isinstance(step, Copy):
             ctypes.memmove(*step)
         elif isinstance(step, Multiply):
-            torch.mm(step.left, step.right, out=step.out)
+            multiply([(step.left, step.right)], step.epilogue, step.out)
         elif isinstance(step, Write):
             ctypes.c_uint32.from_address(step.flag).value = step.value
         elif isinstance(step, Await) and (count := ctypes.c_uint32.from_address(step.counter).value) != step.value:
@@ -106,8 +118,13 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
 def run(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int) -> None:
     if device.type == "cpu":
         _run_on_cpu(steps)
-    elif device.index == torch.cuda.current_device():
-        _run_on_gpu(steps, device, dtype, stream)
     else:
-        with torch.cuda.device(device):
-            _run_on_gpu(steps, device, dtype, stream)
+        with torch.cuda.device(device.index):
+            _run_on_gpu(steps, device, dtype, stream, _side_stream(device))
+
+
+def captured(steps: Sequence[Step], device: torch.device, dtype: torch.dtype) -> driver.Graph:
+    """Steps that have run before, as a graph. For one thread at a time."""
+    with torch.cuda.device(device.index):
+        stream, side = _capture_streams(device)
+        return driver.Graph(device, stream, lambda: _run_on_gpu(steps, device, dtype, stream, side))

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from . import ptx
+from . import flags, ptx
+from .state import SHARES_DONE
 
 
 @triton.jit
@@ -56,13 +57,51 @@ def step(
 
 
 @triton.jit
-def _entries(vectors: tl.tuple, which: tl.tensor, indices: tl.tensor, neutral: tl.constexpr) -> tl.tensor:
+def _entries(
+    vectors: tl.tuple, which: tl.tensor, start: tl.tensor, count: tl.constexpr, neutral: tl.constexpr
+) -> tl.tensor:
     """Read the vector of matrix `which`. Each is a pointer, a length and a stride, and is neutral past its length."""
     pointer, length, stride = vectors[0]
     for other in tl.static_range(1, len(vectors)):
         if which == other:
             pointer, length, stride = vectors[other]
+    indices = start + tl.arange(0, count)
     return tl.load(pointer + indices.to(tl.int64) * stride, indices < length, neutral).to(tl.float32)
+
+
+@triton.jit
+def _across(vectors: tl.tuple, which: tl.tensor, start: tl.tensor, tile: tl.tensor, neutral: tl.constexpr) -> tl.tensor:
+    """An entry for each column. Given fewer than it has threads, Triton has each thread load all it needs."""
+    width: tl.constexpr = tile.shape[1]
+    if tile.shape[0] == 2 * width:
+        twice = tl.reshape(_entries(vectors, which, start, 2 * width, neutral), (2, width))
+        return tl.split(tl.permute(twice, (1, 0)))[0][None, :]
+    else:
+        return _entries(vectors, which, start, width, neutral)[None, :]
+
+
+@triton.jit
+def scaled(
+    total: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    row_scales: tl.tuple | None,
+    column_scales: tl.tuple | None,
+    biases: tl.tuple | None,
+    which: tl.tensor,
+) -> tl.tensor:
+    if row_scales is not None:
+        total *= _entries(row_scales, which, row, total.shape[0], 1.0)[:, None]
+    if column_scales is not None:
+        total *= _across(column_scales, which, column, total, 1.0)
+    if biases is not None:
+        total += _across(biases, which, column, total, 0.0)
+    return total
+
+
+@triton.jit
+def _halves(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, total.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
@@ -71,26 +110,51 @@ def store(
     row: tl.tensor,
     column: tl.tensor,
     total: tl.tensor,
-    row_scales: tl.tuple | None = None,
-    column_scales: tl.tuple | None = None,
-    biases: tl.tuple | None = None,
-    which: tl.tensor = 0,
     addend: tl.tensor_descriptor | None = None,
     kept: tl.tensor_descriptor | None = None,
 ) -> None:
-    """Apply the epilogue and store a tile, in halves, which leaves shared memory for one more stage of loads."""
-    half: tl.constexpr = total.shape[1] // 2
-    if row_scales is not None:
-        total *= _entries(row_scales, which, row + tl.arange(0, total.shape[0]), 1.0)[:, None]
-    halves = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, half)), (0, 2, 1)))
+    """Store a tile in halves, which leaves shared memory for one more stage of loads."""
+    halves = _halves(total)
     for index in tl.static_range(2):
-        part, start = halves[index], column + index * half
-        if column_scales is not None:
-            part *= _entries(column_scales, which, start + tl.arange(0, half), 1.0)[None, :]
-        if biases is not None:
-            part += _entries(biases, which, start + tl.arange(0, half), 0.0)[None, :]
+        part, start = halves[index], column + index * (total.shape[1] // 2)
         if addend is not None:
             part += addend.load([row, start]).to(tl.float32)
         c.store([row, start], ptx.round_to(part, c.dtype))
         if kept is not None:
             kept.store([row, start], ptx.round_to(part, c.dtype))
+
+
+@triton.jit
+def store_shared(
+    c: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    total: tl.tensor,
+    row_scales: tl.tuple | None,
+    column_scales: tl.tuple | None,
+    biases: tl.tuple | None,
+    which: tl.tensor,
+    state: tl.tensor,
+    scratch: tl.tensor,
+    shares: tl.tensor,
+) -> None:
+    """Store a tile whose steps `shares` neighbouring programs have divided. `scratch` has room for a tile a program.
+
+    No program waits for another: the last to finish adds the shares up, always in the same order.
+    """
+    height: tl.constexpr = total.shape[0]
+    half: tl.constexpr = total.shape[1] // 2
+    cells = scratch.to(tl.pointer_type(tl.float32))
+    cells += tl.arange(0, height)[:, None] * half + tl.arange(0, half)[None, :]
+    halves = _halves(total)
+    for index in tl.static_range(2):
+        tl.store(cells + (2 * tl.program_id(0) + index) * height * half, halves[index])
+    tile = tl.program_id(0) // shares
+    if flags.is_last(state + SHARES_DONE + tile, shares):
+        tl.store(state + SHARES_DONE + tile, 0)
+        for side in range(2):
+            part = tl.zeros((height, half), tl.float32)
+            for program in range(tile * shares, (tile + 1) * shares):
+                part += tl.load(cells + (2 * program + side) * height * half, cache_modifier=".cg")
+            part = scaled(part, row, column + side * half, row_scales, column_scales, biases, which)
+            c.store([row, column + side * half], ptx.round_to(part, c.dtype))

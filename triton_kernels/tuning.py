@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 # For 16-bit operands. `python -m benchmarks.tiles` measures their times, and how well `choose_tile` then chooses.
 _LARGE = (Tile(128, 256, 64, 8, 1.0), Tile(256, 128, 64, 8, 1.02))
 _SMALL = (Tile(128, 128, 64, 4, 0.59), Tile(64, 128, 64, 4, 0.48))
-_FLOAT8 = tuple(tile._replace(k=128) for tile in _LARGE + _SMALL)
+_FLOAT8 = tuple(tile._replace(k=128) for tile in (_LARGE[0], *_SMALL))  # 256 x 128 is far slower here
 _PROMOTED = (Tile(128, 128, 128, 8, 1.0), Tile(64, 128, 128, 4, 0.7))  # each thread holds two accumulators
 _FLOAT32 = (Tile(128, 128, 32, 8, 1.0), Tile(64, 64, 32, 4, 0.4))
 _INTERPRETED = (Tile(32, 64, 64, 4, 1.0), Tile(64, 32, 64, 4, 1.0))
@@ -33,8 +33,13 @@ _INTERPRETED = (Tile(32, 64, 64, 4, 1.0), Tile(64, 32, 64, 4, 1.0))
 _MATMUL_REGISTERS = 184
 _COMPANION_REGISTERS = 136
 
+# Adding up a shared tile takes as long as this many steps of its matmul.
+_JOIN_STEPS, _STEPS_PER_SHARE = 20, 2
+
+GROUP_ROWS = 2048  # in one sweep over the columns, which a wave then covers as a square
+
 # In the time that an SM takes to compute this many elements, the copies beside the matmuls bring one row.
-_ELEMENTS_PER_ROW = 11
+_ELEMENTS_PER_ROW = 14
 
 
 def candidates(chip: Chip, itemsize: int, promoted: bool = False) -> tuple[Tile, ...]:
@@ -52,14 +57,33 @@ def _count(tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
     return ceil_div(rows, tile.m) * tile.columns(widths)
 
 
-def waves(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
-    return ceil_div(_count(tile, rows, widths), chip.multiprocessors)
+class Schedule(NamedTuple):
+    whole: int  # tiles that one program computes alone
+    shares: int  # programs for each of the others
+    programs: int
+    waves: float  # how long it takes
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...], promoted: bool = False) -> Tile:
+def schedule(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...], depth: int = 0) -> Schedule:
+    """A last wave that would leave most SMs idle is spread over them, if the tiles have a `depth` worth dividing."""
+    count, steps = _count(tile, rows, widths), ceil_div(depth, tile.k)
+    full, rest = divmod(count, chip.multiprocessors)
+    options = [Schedule(count, 1, min(chip.multiprocessors, count), full + bool(rest))]
+    if rest and steps:
+        for shares in range(2, min(chip.multiprocessors // rest, steps) + 1):
+            last = 1 / shares + (_JOIN_STEPS + _STEPS_PER_SHARE * shares) / steps
+            options.append(Schedule(count - rest, shares, chip.multiprocessors if full else rest * shares, full + last))
+    return min(options, key=lambda option: option.waves)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(
+    chip: Chip, itemsize: int, rows: int, widths: tuple[int, ...], promoted: bool = False, depth: int = 0
+) -> Tile:
     """The tile whose last wave ends first."""
-    return min(candidates(chip, itemsize, promoted), key=lambda tile: waves(chip, tile, rows, widths) * tile.time)
+    tiles = candidates(chip, itemsize, promoted)
+    return min(tiles, key=lambda tile: schedule(chip, tile, rows, widths, depth).waves * tile.time)
 
 
 def piece(chip: Chip) -> tuple[int, int]:
@@ -67,21 +91,34 @@ def piece(chip: Chip) -> tuple[int, int]:
     return (8, 1024) if chip.capability else (8, 64)
 
 
-def head_start(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
+def head_start(tile: Tile, rows: int, waves: float) -> int:
     """How many rows to gather before the matmul starts.
 
     A copy runs at under half its speed beside a matmul, so it goes alone for what it could not bring in time.
     """
-    return max(rows - waves(chip, tile, rows, widths) * tile.m * tile.n // _ELEMENTS_PER_ROW, 0)
+    return max(rows - int(waves * tile.m * tile.n / _ELEMENTS_PER_ROW), 0)
 
 
-def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depths: tuple[int, ...]) -> bool:
+def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depth: int) -> bool:
     """Whether a pushed scatter runs cuBLAS on one message at a time, rather than our matmul on all.
 
     The link is idle until the first wave ends. When that wave is long and spans several messages, cuBLAS has the first
     one ready much sooner.
     """
-    return len(depths) == 1 and depths[0] >= 4096 and 2 * _count(tile, inner, (n,)) <= chip.multiprocessors
+    return multiplies_first(tile, depth) or (depth >= 4096 and 2 * _count(tile, inner, (n,)) <= chip.multiprocessors)
+
+
+def multiplies_first(tile: Tile, depth: int) -> bool:
+    """Whether a pulled scatter leaves its product to cuBLAS, and sends nothing until that is done.
+
+    Triton stops the tensor cores each time it promotes a float8 sum, and so takes twice as long as cuBLAS.
+    """
+    return tile in _PROMOTED and depth >= 1536
+
+
+def gathers_first(width: int) -> bool:
+    """The same for a gather of float8 whose sums are promoted: cuBLAS multiplies once all rows have arrived."""
+    return width >= 2048
 
 
 def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:

@@ -16,7 +16,7 @@ from tests.support.programs import assert_equal, randn, world
 from tests.support.ranks import device
 from tpbackend.ops import MATMUL_ALL_GATHER, MATMUL_ALL_REDUCE
 from tpbackend.runtime.faults import PeerError
-from tpbackend.triton_kernels import collect, launch, steps, tuning
+from tpbackend.triton_kernels import collect, launch, replay, steps, tuning
 
 # A way is a reduction or a layout of the gathered products, and a transport.
 REDUCTIONS = [("sum", "one shot"), ("avg", "two shots"), ("avg", "engine")]
@@ -34,14 +34,15 @@ LARGE = [(1, 4096, (512,)), (2048, 1024, (256, 128)), (1333, 2099, (131,)), (640
 @contextlib.contextmanager
 def by(transport):
     """Use this transport at every size, and count the kernels that run."""
-    kernels = Counter()
+    kernels, run_steps = Counter(), steps.run
 
     def counted(planned, *arguments):
         kernels.update(step.kernel.__name__ for step in planned if isinstance(step, launch.Launch))
-        steps.run(planned, *arguments)
+        run_steps(planned, *arguments)
 
     with (
-        mock.patch.object(collect, "run", counted),
+        mock.patch.object(steps, "run", counted),
+        mock.patch.object(replay, "_freeze", side_effect=lambda *_: [object()]),  # replays are not counted
         mock.patch.object(collect, "takes_two_shots", return_value=transport == "two shots"),
         mock.patch.object(tuning, "uses_copy_engine", return_value=transport == "engine"),
     ):

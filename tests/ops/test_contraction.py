@@ -109,7 +109,7 @@ def test_on_the_fake_group_and_with_no_copy_of_either_layout(fake_group, form, l
     result, gathered = call(shard, [weight], form)
     assert torch.equal(gathered, shard[0].repeat(3, 1))
     assert_equal(result, product(form, gathered, weight).float())
-    with mock.patch.object(contraction, "run"):  # the interpreter makes copies of its own
+    with mock.patch.object(contraction.replay, "run"):  # the interpreter makes copies of its own
         assert not {"aten::copy_", "aten::mm"} & set(calls_of(lambda: call(shard, [weight], form)))
 
 

@@ -151,6 +151,13 @@ def test_epilogues_on_gpu(ranks):
     assert ranks(2, "cuda").run(_run, [CASES[2], CASES[5]], [LARGE], "engine") == [[], []]
 
 
+@pytest.mark.gpu
+def test_large_promoted_float8_products_go_to_cublas(ranks):
+    cases = [Case(E4M3, E4M3, BF16, "RC", BF16), Case(E5M2, E4M3, BF16, "rc", BF16, full=True)] * 2
+    for kernels in ("auto", "engine"):
+        assert ranks(2, "cuda").run(_run, cases[1:], [(1, 1501, 256, (4096, 528))], kernels) == [[], []]
+
+
 def _run_in_slices():
     with mock.patch.multiple(scatter, _SLOT_BYTES=1, _LEAST_COLUMNS=256):
         problem = scatter.Problem(1, 2, 5, 513, BF16, False)

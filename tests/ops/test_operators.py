@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tests.support.operators import gather_matmul, matmul_scatter
 from tests.support.programs import assert_equal, calls_of, world
 from tests.support.ranks import device
-from tpbackend.triton_kernels import gather, launch, scatter, steps, tuning
+from tpbackend.triton_kernels import gather, launch, replay, scatter, steps, tuning
 
 # What one rounding of a product, and one more of the sum over ranks, explain.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -79,14 +79,14 @@ def _run_all(shapes, dtype, kernels, layouts=("plain",)):
 
     def counted(planned, *arguments):
         launches.extend(step for step in planned if isinstance(step, launch.Launch))
-        steps.run(planned, *arguments)
+        run_steps(planned, *arguments)
 
-    launches = []
+    launches, run_steps = [], steps.run
     rule = (lambda *_: True) if kernels == "engine" else tuning.uses_copy_engine
     kernels = "triton" if kernels == "engine" else kernels
     with (
-        mock.patch.object(gather, "run", side_effect=counted),
-        mock.patch.object(scatter, "run", side_effect=counted),
+        mock.patch.object(steps, "run", side_effect=counted),
+        mock.patch.object(replay, "_freeze", side_effect=lambda *_: [object()]),  # replays are not counted
         mock.patch.object(tuning, "uses_copy_engine", rule),
     ):
         assert not [name for name in calls_of(run) if "c10d" in name]
@@ -184,6 +184,57 @@ def _push_in_chunks():
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_scatter_that_multiplies_one_message_at_a_time(ranks, where):
     assert ranks(3, where).run(_push_in_chunks) == [(8, 2)] * 3
+
+
+def _share_tiles(kernels, shapes, programs):
+    """Returns into how many shares each gather cut its last tiles."""
+
+    def recorded(*arguments):
+        schedules.append(schedule(*arguments))
+        return schedules[-1]
+
+    schedules, schedule, chip = [], tuning.schedule.__wrapped__, launch.chip_of(device())
+    chip = chip._replace(multiprocessors=programs or chip.multiprocessors)
+    gather._outline.cache_clear()
+    with (
+        mock.patch.multiple(tuning, _JOIN_STEPS=0, _STEPS_PER_SHARE=0, schedule=recorded),
+        mock.patch.object(tuning, "choose_tile", return_value=tuning.candidates(chip, 2)[0]),
+        mock.patch.object(tuning, "uses_copy_engine", return_value=kernels == "engine"),
+        mock.patch.object(gather, "chip_of", return_value=chip),
+    ):
+        for shape in shapes:
+            first, second = (run_gather(shape, torch.bfloat16, "triton") for _ in range(2))
+            assert all(map(torch.equal, first, second))
+    gather._outline.cache_clear()
+    return [(each.whole, each.shares) for each in dict.fromkeys(schedules)]
+
+
+@pytest.mark.parametrize("kernels", ["triton", "engine"])
+def test_programs_share_the_tiles_of_a_short_last_wave(ranks, kernels):
+    shapes = [(1, 3, 450, (9,)), (1, 43, 200, (70, 5))]
+    assert ranks(2).run(_share_tiles, kernels, shapes, 7) == [[(0, 7), (7, 3)]] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["triton", "engine"])
+def test_programs_share_the_tiles_of_a_short_last_wave_on_gpu(ranks, kernels):
+    shapes = [(1, 3, 4500, (9,)), (1, 430, 2000, (700, 50, 8))]
+    assert ranks(2, "cuda").run(_share_tiles, kernels, shapes, 31) == [[(0, 31), (31, 7)]] * 2
+
+
+def _leave_it_to_cublas():
+    """Only the even ranks do, since the choice follows from sizes in which ranks may differ."""
+    even = dist.get_rank() % 2 == 0
+    with (
+        mock.patch.object(tuning, "multiplies_first", return_value=even),
+        mock.patch.object(steps, "multiply", wraps=steps.multiply) as multiply,
+    ):
+        return _run_all([(1, 16, 32, (32,)), (2, 70, 9, (5,))], torch.bfloat16, "triton"), multiply.call_count
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_ranks_that_multiply_with_cublas_keep_step_with_those_that_do_not(ranks, where):
+    assert ranks(3, where).run(_leave_it_to_cublas) == [(10, 2), (8, 0), (10, 2)]
 
 
 def _run_in_slices(kernels):

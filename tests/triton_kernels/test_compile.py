@@ -92,7 +92,9 @@ def test_flags_have_system_scope_and_tma_is_fenced(hopper_ptx):
         assert "st.release.sys" in hopper_ptx[kernel]
     matmul = hopper_ptx["gather_matmul"]
     assert matmul.index("fence.proxy.async.global") < matmul.index("cp.async.bulk.tensor.2d.shared")
-    assert "cp.async.bulk.wait_group 0" in hopper_ptx["scatter_matmul"]
+    # Within the loop and after it, a tile's stores complete in every warp before its flag is released.
+    _, *releases = hopper_ptx["scatter_matmul"].split("cp.async.bulk.wait_group 0;")
+    assert [release.index("bar.sync") < release.index("st.release.sys") for release in releases] == [True, True]
 
 
 def test_new_sizes_compile_no_new_kernel():

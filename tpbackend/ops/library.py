@@ -7,7 +7,11 @@ from typing import Any
 import torch
 
 from ..compat.lowering import lower_as_collective
+from ..compat.matmul import scaled_mm
+from ..triton_kernels import products
 from ..triton_kernels.products import Epilogue
+
+products.scaled_mm = scaled_mm
 
 _library = torch.library.Library("tpbackend", "DEF")
 

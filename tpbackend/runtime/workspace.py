@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -65,26 +65,31 @@ class KernelWorkspace(Workspace):
         slots = [slot.data_ptr() for slot in self.slots]
         state = new_state(slots, self.inboxes, self.outboxes, self.record.words.data_ptr(), flags).to(self.device)
         self._fixed = (state, self.slots[rank], slots, rank, self.ranks, memory.fast_link, memory.mirrored)
+        self._graphs: dict[Any, Any] = {}
         if self.device.type == "cuda":
             watch(self.record, self)
 
-    def _stream(self) -> int:
-        """The current stream, behind the last call: fused operators on one device run one at a time."""
+    def _stream(self) -> tuple[int, dict[Any, Any] | None]:
+        """The current stream, behind the last call, and the graphs that may run on it.
+
+        Fused operators on one device run one at a time.
+        """
         if self.device.type != "cuda":
-            return 0
+            return 0, None
         handle = current_stream_handle(self.device)
         if torch.cuda.is_current_stream_capturing():
             self.captured = True
-        elif (last := _last_streams.get(self.device)) is None or last[0] != handle:
+            return handle, None
+        if (last := _last_streams.get(self.device)) is None or last[0] != handle:
             stream = torch.cuda.current_stream(self.device)
             if last is not None:
                 stream.wait_stream(last[1])
             _last_streams[self.device] = (handle, stream)
-        return handle
+        return handle, self._graphs
 
     def run(self, launcher: Callable[..., T], signature: int, timeout_s: float, *operands: object) -> T:
         with self:
             try:
-                return launcher(Call(*self._fixed, signature, int(timeout_s * 1e9), self._stream()), *operands)
+                return launcher(Call(*self._fixed, signature, int(timeout_s * 1e9), *self._stream()), *operands)
             except TrapError:
                 raise PeerError(self.record.read()) from None

@@ -1,0 +1,79 @@
+"""Run a plan, and once it has come twice with the same operands at the same addresses, replay it as a CUDA graph.
+
+A training loop gets the same addresses from PyTorch's allocator at each step, and planning and launching take the host
+several times as long as a replay. A plan must follow from its arguments alone, since they are its key.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import driver, steps
+from .launch import Chip, Launch
+from .state import Call
+from .steps import Multiply, Step
+from .tuning import Tile
+
+# For one workspace. A layer has about ten plans, and a graph takes about 110 KB of the device's memory.
+_MOST_KEYS, _MOST_GRAPHS = 4096, 512
+_SEEN_ONCE, _UNFIT = object(), object()
+_SEQUENCES = (list, tuple)
+_capturing = threading.Lock()
+
+
+def _freeze(values: Iterable[Any], key: list[Any]) -> list[Any]:
+    """Add all that a plan can see of these values to `key`, which then keeps no tensor alive."""
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            key.append(len(value))
+            _freeze(value, key)
+        elif isinstance(value, torch.Tensor):
+            key += (value.data_ptr(), value.shape, value.stride(), value.dtype)
+        else:
+            key.append(value)
+    return key
+
+
+def _storages(values: Iterable[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            yield from _storages(value)
+        elif isinstance(value, torch.Tensor | TensorDescriptor):
+            yield (value if isinstance(value, torch.Tensor) else value.base).untyped_storage().data_ptr()
+
+
+def _is_fit(planned: list[Step], given: tuple[Any, ...]) -> bool:
+    """A replay would skip any copy that the plan made of an operand, and cuBLAS allocates as it runs."""
+    used = _storages([step.arguments for step in planned if isinstance(step, Launch)])
+    return not any(isinstance(step, Multiply) for step in planned) and set(used) <= set(_storages(given))
+
+
+def run(
+    plan: Callable[..., Iterable[Step]], dtype: torch.dtype, chip: Chip, tile: Tile, call: Call, *operands: Any
+) -> None:
+    """Run `plan(chip, tile, call, *operands)`, whose result has this dtype."""
+    device, graphs = call.state.device, call.graphs
+    if graphs is None:
+        return steps.run(list(plan(chip, tile, call, *operands)), device, dtype, call.stream)
+    key = tuple(
+        _freeze(operands, [plan, tile, torch.backends.cuda.matmul.fp32_precision, call.signature, call.timeout_ns])
+    )
+    if isinstance(graph := graphs.get(key), driver.Graph):
+        return graph.launch(call.stream)
+    planned = list(plan(chip, tile, call, *operands))
+    steps.run(planned, device, dtype, call.stream)
+    if graph is None:
+        if len(graphs) == _MOST_KEYS:
+            del graphs[next(iter(graphs))]
+        graphs[key] = _SEEN_ONCE
+    elif graph is _SEEN_ONCE:
+        graphs[key] = _UNFIT
+        room = sum(isinstance(each, driver.Graph) for each in graphs.values()) < _MOST_GRAPHS
+        if room and _is_fit(planned, (call.state, call.slot, operands)):
+            # The call itself is under way, and later ones can do without the graph if there is no memory for it.
+            with _capturing, contextlib.suppress(driver.DriverError):
+                graphs[key] = steps.captured(planned, device, dtype)
