@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from . import results, timing
+from . import all_reduce, results, timing
 from .operators import peer_bytes, problem
 from .rigs import Loopback, Real, Rig
 from .shapes import SUITES, Shape, suite
@@ -17,12 +17,12 @@ def _measure(rig: Rig, shape: Shape, profile: bool) -> results.Row:
     if isinstance(rig, Loopback):
         dist.destroy_process_group(rig.group)
         rig.join(dist.new_group())
-    contest = problem(rig, shape)
+    contest = (all_reduce.problem if shape.kind == "all-reduce" else problem)(rig, shape)
     contest.check()
     for run in contest.runs.values():
         run()  # every workspace reaches its size before any graph is captured
     row = {"shape": str(shape), "device_us": timing.device_microseconds(contest.runs)}
-    row["host_us"] = {name: timing.host_microseconds(contest.runs[name]) for name in ("tpbackend", "async-TP")}
+    row["host_us"] = {name: timing.host_microseconds(contest.runs[name]) for name in results.contenders(row)[:2]}
     if isinstance(rig, Loopback):
         row["workspace_bytes"] = len(rig.workspace)
     if profile:
@@ -60,11 +60,13 @@ def main() -> None:
             print(text, flush=True)
 
     for name, shapes in suites.items():
-        title = f"{arguments.rig} rig, {name} shapes, {ranks} ranks, bf16"
-        say(f"\n{title}: {hardware}\n{results.HEADER}")
+        title = f"{arguments.rig} rig, {name} shapes, {ranks} ranks, {'fp8' if shapes[0].float8 else 'bf16'}"
+        say(f"\n{title}: {hardware}")
         rows = []
         for shape in shapes:
             rows.append(_measure(rig, shape, arguments.profile))
+            if len(rows) == 1:
+                say(results.header(rows[0]))
             say(f"{results.line(rows[-1])}  {rows[-1].get('timeline_us', '')}".rstrip())
         say(results.summary(rows))
         if rig.rank == 0:

@@ -11,15 +11,9 @@ import triton
 
 FORMAT_VERSION = 1
 FOLDER = Path("build/benchmarks")
-CONTENDERS = ("tpbackend", "async-TP", "no fusion")
+COLOURS = {"tpbackend": "#1b6ca8", "async-TP": "#e08a1e", "no fusion": "#a5a5a5"}
 
 Row = dict[str, Any]
-
-HEADER = (
-    f"{'':34}{'floor us':>9}"
-    + "".join(f"{name:>11}" for name in CONTENDERS)
-    + f"{'host us':>9}{'async-TP':>9}{'MiB':>6}"
-)
 
 
 def require_gpu() -> None:
@@ -35,13 +29,22 @@ def floor(row: Row) -> float:
     return max(row["device_us"]["matmul"], row["device_us"]["transfer"])
 
 
+def contenders(row: Row) -> list[str]:
+    return [name for name in COLOURS if name in row["device_us"]]
+
+
+def header(row: Row) -> str:
+    names = "".join(f"{name:>11}" for name in contenders(row))
+    return f"{'':34}{'floor us':>9}{names}{'host us':>9}{contenders(row)[1]:>10}{'MiB':>6}"
+
+
 def ratios(row: Row) -> list[float]:
-    return [row["device_us"][name] / floor(row) for name in CONTENDERS]
+    return [row["device_us"][name] / floor(row) for name in contenders(row)]
 
 
 def line(row: Row) -> str:
     times = "".join(f"{ratio:>9.2f} x" for ratio in ratios(row))
-    host = "".join(f"{microseconds:>9.0f}" for microseconds in row["host_us"].values())
+    host = "{:>9.0f}{:>10.0f}".format(*row["host_us"].values())
     workspace = f"{row['workspace_bytes'] / 2**20:>6.0f}" if "workspace_bytes" in row else ""
     return f"{row['shape']:34}{floor(row):>9.0f}{times}{host}{workspace}"
 
@@ -61,9 +64,9 @@ def plot(path: Path, title: str, rows: list[Row]) -> None:
 
     figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for index, (name, colour) in enumerate(zip(CONTENDERS, ("#1b6ca8", "#e08a1e", "#a5a5a5"), strict=True)):
+    for index, name in enumerate(contenders(rows[0])):
         positions = [number + (index - 1) * 0.27 for number in range(len(rows))]
-        axes.barh(positions, [ratios(row)[index] for row in rows], 0.27, label=name, color=colour)
+        axes.barh(positions, [ratios(row)[index] for row in rows], 0.27, label=name, color=COLOURS[name])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [row["shape"] for row in rows])
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="time ÷ floor (lower is better)")

@@ -35,7 +35,7 @@ class Loopback:
         self.ranks = ranks
         self.memory = [_random_bytes(size, on_host=link and rank > 0) for rank in range(ranks)]
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-        self.link = link
+        self.link, self.dtype = link, DTYPE
         self.join(dist.new_group())
         # async-TP's barriers do nothing here, which favours it.
         self.async_tp_bytes = 0
@@ -45,6 +45,13 @@ class Loopback:
         """Go on with this group, which has no workspace yet."""
         self.group, self.workspace = group, self.memory[0][:0]
         loopback.play_peers(group, self._provide)
+
+    def hold(self, dtype: torch.dtype) -> None:
+        """Make the peers' numbers of this type: the bytes of another would read as NaNs and giants."""
+        if dtype != self.dtype:
+            self.dtype = dtype
+            for memory in self.memory:
+                memory.view(dtype).copy_(torch.randn(len(memory) // dtype.itemsize, dtype=DTYPE, device="cuda"))
 
     def _provide(self, size: int) -> Memory:
         self.workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
@@ -95,6 +102,9 @@ class Real:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         dist.init_process_group("nccl")
         self.group = dist.group.WORLD
+
+    def hold(self, dtype: torch.dtype) -> None:
+        """Real peers bring their own numbers."""
 
     def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> None:
         dist.all_gather_into_tensor(out, shard)

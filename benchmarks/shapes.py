@@ -1,18 +1,19 @@
 """The problems that are timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Shape:
     """One rank's share. A gather has one `k` and a width for each weight; a scatter has a depth for each term."""
 
-    kind: str  # "gather" or "scatter"
+    kind: str  # "gather", "scatter" or "all-reduce"
     name: str
     tokens: int
     depths: tuple[int, ...]
     widths: tuple[int, ...]
     backward: bool = False  # the weights are untransposed, as an input's gradient reads them
+    float8: str = ""  # "fast" or "promoted": how e4m3 operands, with a scale for each row and column, accumulate
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}, {self.tokens}"
@@ -43,10 +44,15 @@ LLAMA_8B = Model("8B", 4096, 14336, 32, 8)
 LLAMA_70B = Model("70B", 8192, 28672, 64, 8)
 OTHERS = (Model("Qwen2.5 32B", 5120, 27648, 40, 8), Model("Gemma 2 9B", 3584, 14336, 16, 8, 256))
 
-SUITES = ("llama", "balanced", "backward", "ragged", "others", "long")
+SUITES = ("llama", "balanced", "backward", "ragged", "others", "long", "fp8", "fp8-promoted", "all-reduce")
 
 
 def suite(name: str, ranks: int) -> list[Shape]:
+    if name.startswith("fp8"):
+        return [replace(shape, float8="fast" if name == "fp8" else "promoted") for shape in suite("llama", ranks)]
+    if name == "all-reduce":  # the row-parallel layers without sequence parallelism, from decoding to training
+        layers = [shape for model in (LLAMA_8B, LLAMA_70B) for shape in model.shapes(0, ranks)[2:]]
+        return [replace(layer, kind=name, tokens=tokens) for layer in layers for tokens in (1, 128, 2048, 8192)]
     if name == "balanced":  # across PCIe, the transfer takes about as long as the matmul
         gathers = [(8192, 2048, 14336), (4096, 4096, 14336), (4096, 4096, 28672)]
         scatters = [(8192, 14336, 2048), (8192, 14336, 4096), (4096, 7168, 4096)]

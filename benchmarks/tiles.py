@@ -32,11 +32,12 @@ def main() -> None:
     for shape in shapes:
         run = problem(rig, shape).runs["tpbackend"]
         times = timing.device_microseconds({name: _with_tile(run, tile) for name, tile in tiles.items()})
-        chosen = "{}x{}".format(*tuning.choose_tile(chip, DTYPE.itemsize, shape.tokens, shape.widths))
+        sizes, depth = (shape.tokens, shape.widths), shape.depths[0] if shape.kind == "gather" else 0
+        chosen = "{}x{}".format(*tuning.choose_tile(chip, DTYPE.itemsize, *sizes, depth=depth))
         cells = [f"{'*' * (name == chosen)}{time:.0f}" for name, time in times.items()]
         print(f"{shape!s:34}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
         regrets.append(times[chosen] / min(times.values()))
-        per_wave = [times[name] / tuning.waves(chip, tile, shape.tokens, shape.widths) for name, tile in tiles.items()]
+        per_wave = [times[name] / tuning.schedule(chip, tile, *sizes, depth).waves for name, tile in tiles.items()]
         for samples, time in zip(wave_times.values(), per_wave, strict=True):
             samples.append(time / per_wave[0])
     print(f"{'time of a wave':34}" + "".join(f"{statistics.median(each):>10.2f}" for each in wave_times.values()))

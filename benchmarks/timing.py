@@ -49,7 +49,7 @@ def device_microseconds(runs: Mapping[str, Run]) -> dict[str, float]:
 
 
 def host_microseconds(run: Run) -> float:
-    """How long a call takes to return, with no graph. Bursts are short, so the launch queue never fills."""
+    """How long a call takes to return, outside any capture. Bursts are short, so the launch queue never fills."""
     samples = []
     for _ in range(5):
         torch.cuda.synchronize()

@@ -1,0 +1,105 @@
+"""`matmul_all_reduce` beside cuBLAS followed by the same transfers. async-TP has no such operator."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from tpbackend.ops import MATMUL_ALL_REDUCE
+from tpbackend.triton_kernels import collect
+from tpbackend.triton_kernels.launch import chip_of
+
+from .operators import Problem
+from .rigs import DTYPE, Loopback, Rig
+from .shapes import Shape
+from .timing import Run
+
+_SMALL_MESSAGE = 256 << 10
+
+
+def _fast_link(rig: Rig) -> bool:
+    return not (isinstance(rig, Loopback) and rig.link)
+
+
+def _slices(rig: Rig, sizes: collect.Problem) -> Iterator[tuple[slice, str]]:
+    """The operator's slices of rows, and how it moves each."""
+    for start, stop, by_engine in collect.slices(chip_of(torch.device("cuda", 0)), _fast_link(rig), sizes):
+        two_shots = collect.takes_two_shots(_fast_link(rig), sizes._replace(m=stop - start))
+        yield slice(start, stop), "engine" if by_engine else "two shots" if two_shots else "one shot"
+
+
+def gathered(rig: Loopback, own: torch.Tensor) -> torch.Tensor:
+    """`own` on top of the peers' buffers. Small ones come in one kernel, as a collective library would bring them."""
+    if own.nbytes < _SMALL_MESSAGE:
+        return torch.stack([own, *(rig.buffer(peer, own.shape, DTYPE) for peer in range(1, rig.ranks))])
+    parts = own.new_empty(rig.ranks, *own.shape)
+    rig.all_gather(parts, own)
+    return parts
+
+
+def _all_reduce(rig: Rig, product: torch.Tensor, one_shot: bool) -> torch.Tensor:
+    if not isinstance(rig, Loopback):
+        dist.all_reduce(product)
+        return product
+    if one_shot:
+        return gathered(rig, product).sum(0)
+    share = product.flatten()[: product.numel() // rig.ranks // 8 * 8]
+    return gathered(rig, gathered(rig, share).sum(0))
+
+
+def _expected(rig: Loopback, sizes: collect.Problem, product: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """What the operator owes when no peer sums its share: in place of those sums it fetches what their slots hold."""
+    slot = rig.workspace.view(DTYPE)[: sizes.slice_rows() * sizes.n].normal_().clone()  # as if the peers had pushed
+    for rows, way in _slices(rig, sizes):
+        own = product[rows]
+        if way == "engine":  # the other rows go out to their owners and come back
+            pushed = slot[: own.numel()].view(rig.ranks, -1, sizes.n)
+            own[: pushed.shape[1]] += pushed[1:].float().sum(0)
+            pushed[0] = own[: pushed.shape[1]]
+            continue
+        peers = gathered(rig, own.to(DTYPE))[1:]
+        own += peers.sum(0, dtype=torch.float32)
+        if way == "two shots":
+            # A 16-byte vector is either a sum, or a copy of one peer's. This rank must have summed about its share.
+            fetched = (peers == actual[rows]).unflatten(2, (-1, 8)).all(3).any(0).repeat_interleave(8, 1)
+            if not 0.8 < (summed := 1 - fetched.float().mean().item()) * rig.ranks < 1.2:
+                raise AssertionError(f"one of {rig.ranks} ranks summed {summed:.0%} of the product")
+            own[fetched] = actual[rows][fetched].float()
+    return product
+
+
+def problem(rig: Rig, shape: Shape) -> Problem:
+    rig.hold(DTYPE)
+    (n,), m, ranks, k = shape.widths, shape.tokens, rig.ranks, sum(shape.depths)
+    left = torch.randn(m, k, dtype=DTYPE, device="cuda")
+    # Scaled so that a product is as large as the peers' random numbers, and an error in either shows.
+    right = torch.randn(n, k, dtype=DTYPE, device="cuda").T * k**-0.5
+    right = right.contiguous() if shape.backward else right
+    inputs, weights = [a.contiguous() for a in left.split(shape.depths, 1)], list(right.split(shape.depths))
+    sizes, settings = collect.Problem(ranks, m, n, DTYPE, "sum"), ("auto", 60.0, ranks, rig.group.group_name)
+    one_shot = next(_slices(rig, sizes))[1] == "one shot"
+    received = m * n * DTYPE.itemsize * (ranks - 1) * (ranks if one_shot else 2) // ranks
+    target = torch.empty(received, dtype=torch.uint8, device="cuda")
+
+    def fused() -> list[torch.Tensor]:
+        return MATMUL_ALL_REDUCE(inputs, weights, [], DTYPE, False, False, "sum", *settings)
+
+    def unfused() -> torch.Tensor:
+        product = inputs[0] @ weights[0]
+        for a, b in zip(inputs[1:], weights[1:], strict=True):
+            product.addmm_(a, b)
+        return _all_reduce(rig, product, one_shot)
+
+    def expected() -> list[torch.Tensor]:
+        product = left.float() @ right.float()
+        if isinstance(rig, Loopback):
+            return [_expected(rig, sizes, product, *fused())]
+        return [_all_reduce(rig, product, one_shot)]
+
+    runs: dict[str, Run] = {
+        "tpbackend": fused,
+        "no fusion": unfused,
+        "matmul": lambda: left @ right,
+        "transfer": lambda: rig.receive(target),
+    }
+    return Problem(runs, expected)

@@ -1,0 +1,88 @@
+"""Time the gather of logits, and the gathers that contract over their rows, beside their unfused forms."""
+
+import argparse
+from collections.abc import Iterator
+
+import torch
+
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER
+from tpbackend.triton_kernels import collect
+
+from . import results, timing
+from .all_reduce import gathered
+from .operators import Problem
+from .rigs import DTYPE, Loopback
+from .shapes import LLAMA_8B, LLAMA_70B
+
+_VOCABULARY = 128256
+_PEER_BYTES = 160 << 20
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=DTYPE, device="cuda")
+
+
+def _logits(rig: Loopback, tokens: int, k: int) -> Problem:
+    n, settings = _VOCABULARY // rig.ranks // 8 * 8, ("auto", 60.0, rig.ranks, rig.group.group_name)
+    x, weight = _random(tokens, k), _random(n, k).T * k**-0.5
+    height = collect.Problem(rig.ranks, tokens, n, DTYPE, None).slice_rows()
+
+    def unfused() -> torch.Tensor:
+        return gathered(rig, x @ weight).transpose(0, 1).flatten(1)
+
+    def expected() -> list[torch.Tensor]:
+        # A peer's slot holds one slice of rows at a time.
+        whole = torch.cat([gathered(rig, rows) for rows in (x @ weight).split(height)], 1)
+        return [whole.transpose(0, 1).flatten(1).float()]
+
+    def fused() -> list[torch.Tensor]:
+        return MATMUL_ALL_GATHER([x], [weight], [], DTYPE, False, False, True, *settings)
+
+    return Problem({"tpbackend": fused, "no fusion": unfused, "matmul": lambda: x @ weight}, expected)
+
+
+def _weight_gradient(rig: Loopback, form: str, tokens: int, k: int, widths: tuple[int, ...]) -> Problem:
+    shard, whole = _random(tokens // rig.ranks, k), _random(tokens, k)
+    weights = [_random(tokens, n).T if form == "W @ G" else _random(tokens, n) for n in widths]
+    settings = ("auto", 60.0, rig.ranks, rig.group.group_name)
+
+    def products(rows: torch.Tensor) -> list[torch.Tensor]:
+        return [w.to(rows.dtype) @ rows if form == "W @ G" else rows.T @ w.to(rows.dtype) for w in weights]
+
+    runs: dict[str, timing.Run] = {
+        "tpbackend": lambda: ALL_GATHER_MATMUL(shard[None], weights, [], DTYPE, False, form, False, "", *settings),
+        "no fusion": lambda: products(gathered(rig, shard).flatten(0, 1)),
+        "matmul": lambda: products(whole),
+    }
+    return Problem(runs, lambda: products(gathered(rig, shard).flatten(0, 1).float()))
+
+
+def problems(rig: Loopback) -> Iterator[tuple[str, Problem]]:
+    for tokens in (1, 128, 2048):
+        yield f"logits 8B, {tokens}", _logits(rig, tokens, LLAMA_8B.hidden)
+    for model in (LLAMA_8B, LLAMA_70B):
+        for tokens in (2048, 8192):
+            for shape in model.shapes(tokens // rig.ranks * rig.ranks, rig.ranks):
+                # A column-parallel layer gathers its input again, and a row-parallel one its output's gradient.
+                form, widths = ("W @ G", shape.widths) if shape.kind == "gather" else ("G.T @ W", shape.depths)
+                contest = _weight_gradient(rig, form, shape.tokens, model.hidden, widths)
+                yield f"{form} {shape.name}, {shape.tokens}", contest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.forms", description=__doc__)
+    parser.add_argument("rig", choices=("solo", "link"))
+    parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8)
+    arguments = parser.parse_args()
+    results.require_gpu()
+    rig = Loopback(arguments.ranks, _PEER_BYTES, link=arguments.rig == "link")
+    print(f"{arguments.rig} rig, {rig.ranks} ranks, bf16: {results.hardware()}")
+    print(f"{'microseconds':34}{'tpbackend':>11}{'no fusion':>11}{'matmul':>11}")
+    for name, contest in problems(rig):
+        contest.check()
+        times = timing.device_microseconds(contest.runs)
+        print(f"{name:34}" + "".join(f"{time:>11.1f}" for time in times.values()), flush=True)
+
+
+if __name__ == "__main__":
+    main()
