@@ -11,11 +11,24 @@ from .distributed import c10d
 PLANNED = "tpbackend_planned"
 
 
+class _ListForCpp(ir._CollectiveKernel):
+    """Before torch 2.16, `cpp_wrapper` takes a list of one tensor for a tensor, and crashes. It skips a None."""
+
+    def codegen(self, wrapper: Any) -> None:
+        outputs = self.outputs
+        self.outputs = [*outputs, None]
+        try:
+            super().codegen(wrapper)
+        finally:
+            self.outputs = outputs
+
+
 def lower_as_collective(operator: Any) -> None:
     """Inductor keeps only its own kind of collective in order. Reordering ours against c10d's could deadlock."""
 
     def lower(*args: Any) -> Any:
-        result = ir._CollectiveKernel.create_out_of_place(operator, *args)
+        kind = _ListForCpp if V.graph.cpp_wrapper else ir._CollectiveKernel
+        result = kind.create_out_of_place(operator, *args)
         return (
             [ir.TensorBox.create(part) for part in result] if isinstance(result, list) else ir.TensorBox.create(result)
         )
