@@ -1,16 +1,26 @@
 """The pipeline outside `torch.compile(backend="tpbackend")`."""
 
+import contextlib
 import copy
+from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch._functorch.aot_autograd import (
+    aot_compile_joint_with_descriptors,
+    aot_export_joint_with_descriptors,
+    make_boxed_func,
+)
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tpbackend
+from tests.parity.comparing import assert_same
+from tests.parity.meshes import grid
 from tests.support.programs import (
     assert_equal,
     c10d,
@@ -23,6 +33,7 @@ from tests.support.programs import (
     wait,
     world,
 )
+from tpbackend.graph import collectives
 
 
 def mlp(x, up, down):
@@ -138,6 +149,54 @@ def _awkward_graphs():
 def test_optimize_keeps_the_meaning_of_writes_branches_and_missing_waits(ranks):
     expected = [["in place"], ["in place", "left"], ["in place", "fused"], ["fused"], ["fused"]]
     assert ranks(2).run(_awkward_graphs) == [expected] * 2
+
+
+class Replicas(torch.nn.Module):
+    """A block with tensor parallelism along one dimension of a mesh, and its weights sharded along the other."""
+
+    def __init__(self, mesh):
+        super().__init__()
+        self.up = torch.nn.Parameter(DTensor.from_local(randn(4, 3), mesh, [Shard(0), Shard(1)]))
+        self.down = torch.nn.Parameter(DTensor.from_local(randn(3, 4), mesh, [Shard(1), Shard(0)]))
+
+    def forward(self, x):
+        x = x.redistribute(placements=[Shard(0), Replicate()])
+        hidden = x @ self.up.redistribute(placements=[Replicate(), Shard(1)]).sin()
+        out = hidden.relu() @ self.down.redistribute(placements=[Replicate(), Shard(0)]).sin()
+        return out.redistribute(placements=[Shard(0), Shard(1)])
+
+
+def _joint_export():
+    mesh, halves = grid(), []
+    model = Replicas(mesh)
+    x = DTensor.from_local(randn(1, 3, 8), mesh, [Shard(0), Shard(1)]).requires_grad_()
+    sources = [*model.parameters(), x]
+
+    def compiler(half, inputs):
+        optimized, compiled = _optimize(half)
+        assert len(compiled.decisions) == len(collectives(half.graph))
+        halves.append(sorted((made.phase, made.group, made.kind, made.outcome) for made in compiled.decisions))
+        return make_boxed_func(optimized)
+
+    def step(out):
+        return out, torch.autograd.grad(out.to_local().sin().sum(), sources)
+
+    with contextlib.ExitStack() as stack:
+        joint = aot_export_joint_with_descriptors(stack, model, (x,))
+        function = aot_compile_joint_with_descriptors(joint, fw_compiler=compiler, bw_compiler=compiler)
+    assert_same(step(function(*sources)), step(model(x)))
+    names = {mesh.get_group(name).group_name: name for name in ("dp", "tp")}
+    return [Counter((phase, names[group], *rest) for phase, group, *rest in half) for half in halves]
+
+
+@pytest.mark.slow
+def test_optimizes_both_halves_of_a_joint_export_on_a_two_dimensional_mesh(ranks):
+    def half(phase, *unfused):
+        fused = {(phase, "tp", kind, "fused"): 1 for kind in ("all_gather", "reduce_scatter")}
+        return {**fused, (phase, "dp", *unfused): 2}
+
+    expected = [half("forward", "all_gather", "in place"), half("backward", "reduce_scatter", "left")]
+    assert ranks(4).run(_joint_export) == [expected] * 4
 
 
 def _compiled_afterwards():
