@@ -81,8 +81,23 @@ def biased_after_padding(x, w):
     return scatter(F.pad(x @ w, (0, 0, 0, 2)) + w[0], 1)
 
 
+def zeros_shared_by_two_products(x, w):
+    zeros = F.pad(torch.full((2, 0, 5), 0.0), (0, 0, 0, 2))
+    return [scatter(torch.cat([*(rows[:, :4] @ w).split(2, 1), zeros], 1), 1) for rows in (x.sin(), x.cos())]
+
+
+def chunk_of_a_term_read_elsewhere(x, w):
+    first, second = (list((rows @ w).split(3, 1)) for rows in (x, x.sin()))
+    padded = [torch.cat([a, b, F.pad(c, (0, 0, 0, 2))], 1) for a, b, c in (first, second)]
+    return scatter(padded[0] + padded[1], 1), first[0]
+
+
 def _run(program):
     return check(program, randn(2, 7, 8), randn(8, 5)).outcomes
+
+
+def test_zeros_may_have_other_readers(ranks):
+    assert ranks(3).run(_run, zeros_shared_by_two_products) == [["fused"] * 2] * 3
 
 
 @pytest.mark.parametrize("program", [sequence_first, uneven_columns])
@@ -99,6 +114,7 @@ def test_other_axes_fuse(ranks, program):
         cut_by_a_negative_pad,
         padded_across,
         biased_after_padding,
+        chunk_of_a_term_read_elsewhere,
     ],
 )
 def test_look_alike_is_left(ranks, program):

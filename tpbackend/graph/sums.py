@@ -153,20 +153,20 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
             return held
         holders = {node: each for node, each in found.items() if isinstance(each, Held)}
         nodes = reachable(source, lambda node, holders=holders: holders[node].parents)  # type: ignore[misc]
-        nodes = reachable(source, lambda node, inside=set(nodes): _links(node, inside))  # type: ignore[misc]
+        nodes = _with_chunks(nodes)
         readers = _other_readers(nodes, held.sum, collective.node)
         parts = {node: reader for node, reader in readers.items() if node < held.sum.root}
         if not parts:
             break
-        for node, reader in parts.items():
-            needed[node] = Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}")
+        if parts.keys() <= needed.keys():  # chunks, which a padded tensor looks through
+            return needed[next(iter(parts))]
+        needed |= {node: _also_read(node, reader) for node, reader in parts.items()}
 
     total, root, kept = held.sum, holders[held.sum.root], None
     if readers:
         exact = source.meta["val"].dtype in (total.root.meta["val"].dtype, torch.float32)
         if not (exact and root.is_whole and is_dense(total.root)):
-            node, reader = next(iter(readers.items()))
-            return Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}")
+            return _also_read(*next(iter(readers.items())))
         kept = root.map
     if blocker := mutation_between(min(matmul.node for matmul in total.matmuls), collective.node):
         return Refusal(f"{describe(blocker)} writes to memory between the matmul and the collective")
@@ -188,11 +188,22 @@ def _parents(node: fx.Node) -> list[fx.Node]:
     return [value for value in values if isinstance(value, fx.Node) and isinstance(value.meta.get("val"), torch.Tensor)]
 
 
-def _links(node: fx.Node, inside: set[fx.Node]) -> list[fx.Node]:
-    """The parents of `node` that go with it. Those of a padded tensor are its chunks, which hold nothing of note."""
-    if node.target is aten.constant_pad_nd.default or moves_elements(node):
-        return [part for part in operands(node) if part.op == "call_function" and part.target is not aten.full.default]
-    return [parent for parent in _parents(node) if parent in inside]
+def _with_chunks(holders: list[fx.Node]) -> list[fx.Node]:
+    """The nodes that hold a sum, and the chunks that it is cut into for padding. The zeros are no part of it."""
+    inside = set(holders)
+
+    def links(node: fx.Node) -> list[fx.Node]:
+        moves = node.target is aten.constant_pad_nd.default or moves_elements(node)
+        return operands(node) if moves else [parent for parent in _parents(node) if parent in inside]
+
+    for node in reachable(holders[-1], links):
+        if any(parent in inside for parent in links(node)):
+            inside.add(node)
+    return sorted(inside)
+
+
+def _also_read(node: fx.Node, reader: fx.Node) -> Refusal:
+    return Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}")
 
 
 def _other_readers(nodes: list[fx.Node], total: Sum, collective: fx.Node) -> dict[fx.Node, fx.Node]:
