@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import ops  # noqa: F401 - a cache hit skips the passes, but still calls the operators
+from . import (
+    ops,  # noqa: F401 - a cache hit skips the passes, but still calls the operators
+    pairing,
+    report,
+)
 from .compat import inductor
 from .options import parse
 from .pipeline import Pipeline, communicates
@@ -44,9 +48,13 @@ class Backend:
         pipeline, rest = configure(options)
         compiler = inductor.Inductor(rest.pop("mode", mode), rest)
         if pipeline.options.codegen == "eager":
-            return inductor.compile_eagerly(module, inputs, pipeline)
-        self._used_cuda_graphs |= compiler.uses_cuda_graphs
-        return inductor.compile_with(module, inputs, compiler.settings(pipeline, pipeline.cache_key(), communicates))
+            compiled = inductor.compile_eagerly(module, inputs, pipeline)
+        else:
+            self._used_cuda_graphs |= compiler.uses_cuda_graphs
+            settings = compiler.settings(pipeline, pipeline.cache_key(), communicates)
+            compiled = inductor.compile_with(module, inputs, settings)
+        pairing.post_decisions(pipeline.options, report.decisions())
+        return compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

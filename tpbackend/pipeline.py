@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from . import report
+from . import pairing, report
 from .compat import inductor
 from .context import Context, Ledger
-from .graph.collectives import WAIT, collectives
+from .graph.collectives import WAIT, Kind, collectives
 from .graph.editing import copy_shared_inputs
 from .graph.matmuls import beside_matmul
 from .graph.verifier import Verifier
@@ -51,9 +51,15 @@ class Pipeline:
             ledger.enter(collective)
         verifier = Verifier(graph) if self.options.verify else None
         ahead_of_time = inductor.compiling_ahead_of_time()
+        original = set(graph.nodes)
+        shards = {gather.inputs[0] for gather in collectives(graph, Kind.ALL_GATHER)}
         for stage in Stage:
             if stage is Stage.MUTATE and self.options.strict:
                 _refuse_unfused(graph, phase, ledger)
+            if stage is Stage.MUTATE and not ahead_of_time:
+                pairing.mark_unread_gathers(graph)
+                pairing.name_sites(graph, original, shards)
+                pairing.count_twins(graph)
             for found in self.passes:
                 if found.rewrite.stage is stage and not (ahead_of_time and _is_our_fusion(found)):
                     self._apply(found, graph, phase, ledger, verifier)
@@ -68,6 +74,8 @@ class Pipeline:
         for decision in made:
             log.info("%s", decision)
         report.record(made)
+        if phase == "backward":  # which compiles long after the backend has returned
+            pairing.post_decisions(self.options, report.decisions())
 
     def _functional_for(self) -> str | None:
         if self.options.codegen != "inductor":

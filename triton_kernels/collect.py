@@ -11,8 +11,8 @@ from .collect_kernels import GATHER, ONE_SHOT, TWO_SHOT, collect_tiles, leave, o
 from .launch import Chip, Launch, ceil_div, chip_of
 from .products import Epilogue, Terms
 from .scatter import Product
-from .state import Call
-from .steps import Branch, Copy, Step
+from .state import Call, Need
+from .steps import Branch, Copy, Step, run
 from .tuning import Tile
 
 _SLOT_BYTES = 64 << 20
@@ -42,12 +42,12 @@ class Problem(NamedTuple):
         step = 128 * self.ranks
         return min(ceil_div(self.m, max(count, 1) * step) * step, self.m)
 
-    def requirements(self, tile: Tile) -> tuple[int, int]:
-        """The slot's bytes and the flags that a call needs, on any link."""
+    def requirements(self, tile: Tile) -> Need:
+        """What a call needs, on any link."""
         rows = self.slice_rows()
         strips = ceil_div(tile.m, _LEAST_PIECE_ROWS * self.ranks)
         tiles = ceil_div(rows, tile.m) * ceil_div(self.n, tile.n)
-        return rows * self.row_bytes, tiles * (1 + strips)
+        return Need(rows * self.row_bytes, tiles * (1 + strips), max(rows, self.n))
 
     def matrix(self, memory: torch.Tensor) -> torch.Tensor:
         """These bytes as a product, with padded rows."""
@@ -105,6 +105,12 @@ def _offer(chip: Chip, call: Call, flag: int) -> Iterator[Step]:
 def _leave(chip: Chip, call: Call) -> Iterator[Step]:
     yield Branch.JOIN
     yield Launch(leave, 1, (call.state,), (), tuning.companion_build(chip, early=False))
+
+
+def meet(call: Call) -> None:
+    """A call that moves no data."""
+    chip = chip_of(call.state.device)
+    run([*_offer(chip, call, 0), *_leave(chip, call)], call.state.device, torch.uint8, call.stream)
 
 
 def _peers(call: Call) -> list[int]:

@@ -4,11 +4,12 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 _ADDRESS, _WORD = ctypes.c_void_p, ctypes.c_uint32
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetP2PAttribute": (ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_int, ctypes.c_int),
     "cuEventRecord": (_ADDRESS, _ADDRESS),
     "cuFuncSetAttribute": (_ADDRESS, ctypes.c_int, ctypes.c_int),
@@ -20,6 +21,12 @@ _SIGNATURES = {
     "cuStreamBeginCapture_v2": (_ADDRESS, ctypes.c_int),
     "cuStreamCreateWithPriority": (ctypes.POINTER(_ADDRESS), _WORD, ctypes.c_int),
     "cuStreamEndCapture": (_ADDRESS, ctypes.POINTER(_ADDRESS)),
+    "cuStreamGetCaptureInfo_v2": (
+        _ADDRESS,
+        ctypes.POINTER(ctypes.c_int),
+        ctypes.POINTER(ctypes.c_uint64),
+        *[_ADDRESS] * 3,
+    ),
     "cuStreamWaitEvent": (_ADDRESS, _ADDRESS, _WORD),
     "cuStreamWaitValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
     "cuStreamWriteValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
@@ -56,6 +63,13 @@ def has_nvlink(device: int, peer: int) -> bool:
     supported = ctypes.c_int()
     call("cuDeviceGetP2PAttribute", supported, _NATIVE_ATOMIC_SUPPORTED, device, peer)
     return bool(supported.value)
+
+
+def capture_id(stream: int) -> int:
+    """The same for all the streams of one capture."""
+    status, number = ctypes.c_int(), ctypes.c_uint64()
+    call("cuStreamGetCaptureInfo_v2", stream, status, number, None, None, None)
+    return number.value
 
 
 def new_stream(priority: int = 0) -> int:

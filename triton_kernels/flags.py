@@ -1,4 +1,4 @@
-"""The steps of the protocol, as device functions. `docs/architecture.md` gives their order."""
+"""The steps of the protocol, as device functions. `docs/protocol.md` gives their order."""
 
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def slot(turn: Turn, rank: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _fail_where(failed: tl.tensor, turn: Turn, fault: tl.constexpr) -> None:
+def _fail_where(failed: tl.tensor, turn: Turn, fault: tl.tensor) -> None:
     ptx.trap_where(failed, turn.state + RECORD, tl.arange(0, MAX_RANKS), turn.signature * 256 + fault)
 
 
@@ -86,9 +86,8 @@ def announce(turn: Turn) -> None:
 def await_announcements(turn: Turn) -> None:
     """Wait until every rank is in this call, and check that they mean the same by it."""
     least = turn.epoch << SIGNATURE_BITS
-    seen = ptx.spin_until(turn.inboxes + READY, least, turn.timeout_ns)
-    _fail_where(seen < least, turn, ABSENT)
-    _fail_where((seen >= least) & (seen != least + turn.signature), turn, DIFFERENT_CALL)
+    ahead = ptx.spin_until(turn.inboxes + READY, least, turn.timeout_ns) - least
+    _fail_where(ahead != turn.signature, turn, tl.where(ahead < 0, ABSENT, DIFFERENT_CALL))
     tl.debug_barrier()
 
 
@@ -130,7 +129,11 @@ def claimed(ticket: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_last(counter: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Count one of `total` arrivals. The last one is ordered after all that the others did before theirs."""
+    """Count one of `total` arrivals. The last one is ordered after all that the others did before theirs.
+
+    GPU scope is enough, since all are on this device. Causality is transitive, so if the last one then releases at
+    system scope, a peer that acquires its flag is ordered after all of them.
+    """
     tl.debug_barrier()
     return tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == total - 1
 

@@ -10,18 +10,19 @@ from .gather_kernels import end_alone, gather_matmul, gather_rows
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
 from .products import Epilogue, multiply, suits_cublas
-from .state import ARRIVED, BLOCK_COUNTERS, Call
+from .state import ARRIVED, BLOCK_COUNTERS, Call, Need
 from .steps import Branch, Copy, Step, Write
 from .tuning import Tile
 
 _LEAST_BLOCK_ROWS = 32
 
 
-def requirements(shard: torch.Tensor, ranks: int) -> tuple[int, int]:
-    """The slot's bytes and the flags that a call needs. They depend on no weight, so all ranks get the same."""
+def requirements(shard: torch.Tensor, ranks: int) -> Need:
+    """They depend on no weight, so all ranks get the same."""
     outer, inner, k = shard.shape
     blocks = ceil_div(outer * ranks * inner, _LEAST_BLOCK_ROWS)
-    return outer * inner * operands.row_vectors(k, shard.dtype) * 16, blocks * BLOCK_COUNTERS.value
+    slot_bytes = outer * inner * operands.row_vectors(k, shard.dtype) * 16
+    return Need(slot_bytes, blocks * BLOCK_COUNTERS.value, max(outer * ranks * inner, k))
 
 
 @functools.lru_cache(maxsize=4096)

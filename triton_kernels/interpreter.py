@@ -40,14 +40,15 @@ def _acquire(flags: tl.tensor) -> tl.tensor:
 
 def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.tensor:
     deadline = time.monotonic_ns() + int(timeout_ns)
-    while (_values(seen := _acquire(flags)) < _values(least)).any() and time.monotonic_ns() < deadline:
+    while (_values(seen := _acquire(flags)) - _values(least) < 0).any() and time.monotonic_ns() < deadline:
         time.sleep(0.0005)
     return seen
 
 
 def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.tensor) -> None:
+    codes = np.broadcast_to(_values(code), _values(lane).shape)
     for index in _values(lane)[_values(failed)]:
-        ctypes.c_int64.from_address(int(tl.load(record)) + 8 * int(index)).value = int(code)
+        ctypes.c_int64.from_address(int(tl.load(record)) + 8 * int(index)).value = int(codes[index])
     if _values(failed).any():
         raise TrapError
 

@@ -9,16 +9,19 @@ import triton.language as tl
 
 @triton.jit
 def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.tensor:
-    """Poll each flag until it reaches `least` or time runs out, and return what was last seen.
+    """Poll each flag until it reaches `least`, counting around the end of 64 bits, or time runs out.
 
-    The loads acquire at system scope, since another device wrote the flags and the data behind them.
+    Returns what was last seen. Another device wrote the flags and the data behind them, and only system scope holds
+    both devices, so only there does an acquire pair with its release. The flags are in this device's memory, so
+    polling does not load the link.
     """
     return tl.inline_asm_elementwise(
         """{
         .reg .pred p;
-        .reg .b64 seen, now, deadline;
+        .reg .b64 seen, ahead, now, deadline;
         ld.acquire.sys.global.b64 seen, [$1];
-        setp.ge.s64 p, seen, $2;
+        sub.s64 ahead, seen, $2;
+        setp.ge.s64 p, ahead, 0;
         @p bra DONE;
         mov.u64 deadline, %globaltimer;
         add.u64 deadline, deadline, $3;
@@ -26,7 +29,8 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor) -> tl.
         nanosleep.u32 100;
         ld.acquire.sys.global.b64 seen, [$1];
         mov.u64 now, %globaltimer;
-        setp.lt.s64 p, seen, $2;
+        sub.s64 ahead, seen, $2;
+        setp.lt.s64 p, ahead, 0;
         setp.lt.and.u64 p, now, deadline, p;
         @p bra SPIN;
         DONE:
@@ -126,7 +130,11 @@ def release_tile(due: tl.tensor, flags: tl.tensor, value: tl.tensor, hopper: tl.
 
 @triton.jit
 def count_tile(counter: tl.tensor) -> None:
-    """Add one, releasing this program's writes to the copy engine, which is outside the scope of the GPU's threads."""
+    """Add one, releasing this program's writes to the copy engine, which is outside the scope of the GPU's threads.
+
+    The counter and the tiles are both in this device's memory. A peer sees the copies only after `sum_pushed`, which
+    the stream starts once they are complete, has announced them.
+    """
     tl.inline_asm_elementwise(
         """{
         .reg .pred p;
@@ -146,6 +154,10 @@ def count_tile(counter: tl.tensor) -> None:
 @triton.jit
 def await_count(counter: tl.tensor, count: tl.tensor, scope: tl.constexpr, hopper: tl.constexpr) -> tl.tensor:
     """Wait for a counter that a running kernel or the copy engine of this device raises, and return what it shows.
+
+    The kernel is on this device, so `scope` is "gpu"; it has itself acquired the peers' rows at system scope. The
+    engine is no thread of the GPU, so for it `scope` is "sys"; a stream write follows its copy with a barrier of that
+    scope.
 
     No deadline is needed: copies wait for no peer, and the other kernel has one, whose trap ends this kernel too.
     """
@@ -184,8 +196,17 @@ def _on_hopper(instruction: tl.constexpr, hopper: tl.constexpr) -> None:
 
 @triton.jit
 def complete_tile_stores(hopper: tl.constexpr) -> None:
-    """Wait until TMA has written the tiles. Triton itself waits only until their shared memory has been read."""
+    """Wait until TMA has written the tiles. Triton itself waits only until their shared memory has been read.
+
+    Completion includes a proxy fence, so the writes then count as this thread's own, and a later release covers them.
+    """
     _on_hopper("cp.async.bulk.wait_group 0;", hopper)
+
+
+@triton.jit
+def order_tile_stores(hopper: tl.constexpr) -> None:
+    """Keep TMA's later stores behind what this thread has acquired: the peers' last reads of the slot."""
+    _on_hopper("fence.proxy.async.global;", hopper)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
 from .products import Epilogue, Terms, suits_cublas
 from .scatter_kernels import await_slots, release_tiles, scatter_matmul, sum_pulled, sum_pushed
-from .state import ARRIVED, Call
+from .state import ARRIVED, Call, Need
 from .steps import Await, Branch, Copy, Multiply, Step
 from .tuning import Tile
 
@@ -52,9 +52,10 @@ class Problem(NamedTuple):
         width = ceil_div(self.n, count * 256) * 256
         return [self._replace(n=min(width, self.n - start)) for start in range(0, self.n, width)]
 
-    def requirements(self, tile: Tile) -> tuple[int, int]:
-        """The slot's bytes and the flags that a call needs, if this is its first slice."""
-        return self.m * self.vectors * 16, ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
+    def requirements(self, tile: Tile) -> Need:
+        """What a call needs, if this is its first slice."""
+        tiles = ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
+        return Need(self.m * self.vectors * 16, tiles, max(self.m, self.n))
 
 
 class Product(NamedTuple):

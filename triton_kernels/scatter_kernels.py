@@ -61,6 +61,7 @@ def scatter_matmul(
     ptx.start_next_kernel(hopper)
     turn = flags.begin(state, signature, timeout_ns)
     flags.await_free_slot(turn)
+    ptx.order_tile_stores(hopper)
 
     # A release stalls the program, so a tile's comes a few steps into the next, while the tensor cores have work.
     flag, release_step = 0, tl.minimum(2, steps - 1)

@@ -33,7 +33,7 @@ READY = tl.constexpr(0)  # the sender's current call: its epoch, then SIGNATURE_
 DONE = tl.constexpr(1)  # the last call in which the sender has finished reading slots
 TILES = tl.constexpr(8)  # from here on: the last call in which each tile of the sender's slot was written
 
-SIGNATURE_BITS = tl.constexpr(23)  # leaves room for 2**40 calls
+SIGNATURE_BITS = tl.constexpr(23)  # the epoch above them wraps around, so announcements are compared by difference
 
 
 class Fault(IntEnum):
@@ -51,6 +51,14 @@ STALLED = tl.constexpr(Fault.STALLED.value)
 
 class TrapError(RuntimeError):
     """A kernel in the interpreter gave up on a peer, and wrote the cause to its record."""
+
+
+class Need(NamedTuple):
+    """What a call needs of a workspace. It is the same on every rank."""
+
+    slot_bytes: int
+    flags: int = 0
+    length: int = 0  # the most rows or columns that a kernel counts
 
 
 class Call(NamedTuple):

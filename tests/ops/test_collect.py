@@ -176,7 +176,7 @@ def test_workspace_is_bounded_for_any_number_of_rows():
     tile = tuning.Tile(128, 256, 64, 8, 1.0)
     for m in (8192, 81920, 10**6 + 1):
         for ranks in (2, 7, 8):
-            slot_bytes, _ = collect.Problem(ranks, m, 8192, torch.bfloat16, "sum").requirements(tile)
+            slot_bytes, *_ = collect.Problem(ranks, m, 8192, torch.bfloat16, "sum").requirements(tile)
             assert 32 << 20 <= slot_bytes <= 80 << 20
 
 

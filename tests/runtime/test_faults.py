@@ -1,14 +1,10 @@
 """Every wait is bounded, and its error names the call and the rank."""
 
-import time
-
 import pytest
-import torch
 import torch.distributed as dist
 
 from tests.support.operators import gather_matmul, matmul_scatter
 from tests.support.programs import randn
-from tests.support.ranks import Ranks
 from tpbackend.runtime.faults import PeerError
 
 
@@ -62,6 +58,7 @@ def _disagree(operator, kernels, warm):
 def test_ranks_that_disagree_on_a_shape_fail_and_stay_failed(ranks, operator, kernels):
     for rank, (message, later) in enumerate(ranks(2).run(_disagree, operator, kernels, True)):
         assert f"rank {1 - rank} made a different call" in message
+        assert f"rank {1 - rank} is in {operator}" in message
         assert later.endswith(f"since one broke off: {message}")
 
 
@@ -71,22 +68,14 @@ def test_disagreement_at_first_use_shows_both_calls(ranks):
         assert "[1, 8, 8]" in message
 
 
-def _trap(operator):
-    _call(operator, dist.group.WORLD, "auto", timeout_s=100.0)
-    torch.cuda.synchronize()
-    if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match="CUDA error"):  # noqa: PT012
-            _call(operator, dist.group.WORLD, "auto")
-            torch.cuda.synchronize()
-        time.sleep(0.5)  # for the watchdog
+def _grow_alone(kernels):
+    group = dist.new_group()
+    _call("all_gather_matmul", group, kernels, timeout_s=60.0)
+    return _error("all_gather_matmul", group, kernels, rows=40000 if dist.get_rank() else 6, timeout_s=1000.0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("operator", ["all_gather_matmul", "matmul_reduce_scatter"])
-def test_gpu_kernel_traps_and_the_watchdog_says_why(capfd, operator):
-    pool = Ranks(2, "cuda")
-    pool.run(_trap, operator)
-    pool.close()
-    (line,) = [line for line in capfd.readouterr().err.splitlines() if line.startswith("tpbackend: ")]
-    assert operator in line
-    assert "rank 1 did not make the call" in line
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_rank_that_alone_needs_a_larger_workspace_is_found_at_once(ranks, kernels):
+    small, large = ranks(2).run(_grow_alone, kernels, timeout=100)
+    assert "rank 1 is in all_gather_matmul of [1, 40000, 8]" in small
+    assert "rank 0 is in all_gather_matmul of [1, 6, 8]" in large

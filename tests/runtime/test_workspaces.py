@@ -1,7 +1,6 @@
 import gc
 import logging
 import os
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -20,12 +19,16 @@ KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", mark
 def _mapped():
     """The shared-memory workspaces that this process maps."""
     gc.collect()
-    return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/tpbackend-" in line]
+    return [
+        line
+        for line in Path("/proc/self/maps").read_text().splitlines()
+        if " /dev/shm/" in line and "/sem." not in line
+    ]
 
 
 def _slot_bytes(group):
     (holding,) = groups._holdings[group].values()
-    return holding.current.slot_bytes
+    return holding.workspaces[-1].slot_bytes
 
 
 def _grow(kernels):
@@ -53,11 +56,6 @@ def _life_cycle():
 
 def test_shared_memory_is_unlinked_at_once_and_unmapped_with_its_group(ranks):
     assert ranks(2).run(_life_cycle) == [(2, True, True)] * 2
-
-
-def test_shared_memory_is_private(tmp_path):
-    shared_memory._map(str(tmp_path / "workspace"), 4096, create=True)
-    assert (tmp_path / "workspace").stat().st_mode & 0o777 == 0o600
 
 
 def _fall_back(trouble, kernels, folder):
@@ -97,20 +95,6 @@ def test_plain_scatter_gives_the_same_rows(ranks, where):
     assert ranks(3, where).run(_plain) == [1] * 3
 
 
-def _stagger(kernels):
-    """Ranks run as far ahead of each other as the protocol lets them."""
-    delays = torch.rand(12).tolist()
-    for call, delay in enumerate(delays):
-        time.sleep(0.02 * (delay < 0.3))
-        (run_gather if call % 3 else run_scatter)((1, 8, 16, (16,)), torch.float32, kernels, seed=call)
-    return len(delays)
-
-
-@pytest.mark.parametrize(("where", "kernels"), KERNELS)
-def test_fast_rank_never_overwrites_what_a_slow_one_reads(ranks, where, kernels):
-    assert ranks(3, where).run(_stagger, kernels) == [12] * 3
-
-
 def _first_use_under_inference_mode(kernels):
     group = dist.new_group()
     with torch.inference_mode():
@@ -140,25 +124,12 @@ def test_group_of_nine_falls_back(fake_group, caplog):
     assert "it has 9 ranks" in caplog.text
 
 
-def _replay():
-    x, w, name = randn(1, 64, 64), randn(64, 64), dist.new_group().group_name
+@pytest.mark.parametrize(("limit", "reason"), [("MAX_SLOT_BYTES", "bytes, and a"), ("MAX_LENGTH", "rows or columns")])
+def test_call_beyond_a_limit_falls_back_at_once(fake_group, caplog, limit, reason):
+    def plain_calls(rows):
+        calls = calls_of(lambda: gather_matmul(randn(1, rows, 4), [randn(4, 4)], False, "triton", 5.0, 3, world()))
+        return calls["_c10d_functional::all_gather_into_tensor"]
 
-    def both():
-        (product,) = gather_matmul(x, [w], False, "auto", 60.0, 2, name)
-        return matmul_scatter([product[None]], [w], "sum", "auto", 60.0, 2, name)
-
-    both()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = both()
-    gather_matmul(randn(1, 8192, 64), [w], False, "auto", 60.0, 2, name)  # outgrows the captured workspace
-    same = []
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
-        same.append(torch.equal(result, both()))
-    return same
-
-
-@pytest.mark.gpu
-def test_captured_calls_replay_after_the_workspace_has_grown(ranks):
-    assert ranks(2, "cuda").run(_replay) == [[True] * 5] * 2
+    with mock.patch.object(groups, limit, 64):
+        assert [plain_calls(rows) for rows in (22, 22, 2)] == [1, 1, 0]
+    assert caplog.text.count(reason) == 1

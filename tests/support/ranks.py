@@ -14,7 +14,9 @@ from demo_setup import gpu_sharing
 _PRELOADED = ["tpbackend.backend", "torch._inductor.compile_fx", "tests.support.llama"]
 
 
-def _serve(rank, size, device, path, pipe):
+def _serve(rank, size, device, path, pipe, prepare):
+    if prepare:
+        prepare(rank)
     torch.set_num_threads(1)
     if device == "cuda":
         if torch.cuda.device_count() < size:
@@ -37,7 +39,7 @@ def device():
 
 
 class Ranks:
-    def __init__(self, size, device="cpu"):
+    def __init__(self, size, device="cpu", prepare=None):
         # Forking from a server that has imported PyTorch saves seconds a rank, but CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         multiprocessing.set_forkserver_preload(_PRELOADED)
@@ -45,19 +47,21 @@ class Ranks:
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, device, f"{self.folder.name}/store", theirs))
+            arguments = (rank, size, device, f"{self.folder.name}/store", theirs, prepare)
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
 
-    def run(self, function, *arguments, timeout=400):
-        """Each rank's result. A failure brings back its traceback and ends the ranks, which may be out of step."""
+    def run(self, function, *arguments, timeout=400, dying=()):
+        """Each survivor's result. A failure brings back its traceback and ends the ranks, which may be out of step."""
         for pipe in self.pipes:
             pipe.send((function, arguments))
         results, deadline = {}, time.monotonic() + timeout
+        survivors = [pipe for rank, pipe in enumerate(self.pipes) if rank not in dying]
         try:
-            while pending := [pipe for pipe in self.pipes if pipe not in results]:
+            while pending := [pipe for pipe in survivors if pipe not in results]:
                 ready = wait(pending, deadline - time.monotonic())
                 assert ready, f"ranks {[self.pipes.index(pipe) for pipe in pending]} hang"
                 for pipe in ready:
@@ -66,7 +70,13 @@ class Ranks:
         except BaseException:
             self.close()
             raise
-        return [results[pipe] for pipe in self.pipes]
+        return [results[pipe] for pipe in survivors]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def close(self):
         for process in self.processes:

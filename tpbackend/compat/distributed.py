@@ -36,6 +36,14 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
+def collectives_started(group: dist.ProcessGroup) -> int:
+    """By c10d's count, or -1 for a backend that keeps none."""
+    try:
+        return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return -1
+
+
 def current_stream_handle(device: torch.device) -> int:
     """Many times quicker than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentRawStream(device.index)

@@ -26,12 +26,14 @@ class _ListForCpp(ir._CollectiveKernel):
 def lower_as_collective(operator: Any) -> None:
     """Inductor keeps only its own kind of collective in order. Reordering ours against c10d's could deadlock."""
 
-    def lower(*args: Any) -> Any:
+    def lower(*args: Any, **kwargs: Any) -> Any:
         kind = _ListForCpp if V.graph.cpp_wrapper else ir._CollectiveKernel
-        result = kind.create_out_of_place(operator, *args)
-        return (
-            [ir.TensorBox.create(part) for part in result] if isinstance(result, list) else ir.TensorBox.create(result)
-        )
+        result: Any = kind.create_out_of_place(operator, *args, **kwargs)
+        if not isinstance(result, list):
+            return ir.TensorBox.create(result)
+        if kwargs:  # Inductor takes the last constant for the group's name, and passes on only those that it needs
+            result[0].inputs[0].constant_args = (*result[0].inputs[0].constant_args, args[-1])
+        return [ir.TensorBox.create(part) for part in result]
 
     lowering.add_layout_constraint(operator, lowering.constrain_to_fx_strides)
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)

@@ -4,5 +4,6 @@ from .all_reduce import MATMUL_ALL_REDUCE
 from .gather import ALL_GATHER_MATMUL
 from .product_gather import MATMUL_ALL_GATHER
 from .scatter import MATMUL_REDUCE_SCATTER
+from .unread_gather import UNREAD_ALL_GATHER
 
-__all__ = ["ALL_GATHER_MATMUL", "MATMUL_ALL_GATHER", "MATMUL_ALL_REDUCE", "MATMUL_REDUCE_SCATTER"]
+__all__ = ["ALL_GATHER_MATMUL", "MATMUL_ALL_GATHER", "MATMUL_ALL_REDUCE", "MATMUL_REDUCE_SCATTER", "UNREAD_ALL_GATHER"]

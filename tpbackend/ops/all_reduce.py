@@ -6,13 +6,13 @@ Each input is `[m, k]`, with a `k` of its own, and the result is `[m, n]`.
 import torch
 
 from ..compat.distributed import c10d, resolve_group
+from ..runtime.device import KernelWorkspace
 from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
-from ..runtime.workspace import KernelWorkspace
 from ..triton_kernels.collect import Problem, matmul_collect
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import matmul_tile
-from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
+from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
 
@@ -24,7 +24,7 @@ def collect_in_triton(
     tile = matmul_tile(chip, terms[0][0].dtype, partial.epilogue, problem.slice_rows(), problem.n)
     # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
     call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
-    workspace = workspace_for(KernelWorkspace, group, partial.device, *problem.requirements(tile), call, timeout_s)
+    workspace = workspace_for(KernelWorkspace, group, partial.device, problem.requirements(tile), call, timeout_s)
     if workspace is None:
         return None
     operands = (tile, problem, terms, partial.epilogue, partial.keep, side_by_side)
@@ -43,6 +43,8 @@ def _run(
     timeout_s: float,
     ranks: int,
     group: str,
+    *,
+    twins: int = 0,
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
@@ -53,7 +55,7 @@ def _run(
         total = product.clone() if keep else product
         return total if ranks == 1 or m * n == 0 else c10d.wait_tensor(c10d.all_reduce_(total, reduction, group))
 
-    call = f"matmul_all_reduce ({reduction}) of {[m, n]} {dtype} in group {group!r}"
+    call = f"matmul_all_reduce ({reduction}) of {[m, n]} {dtype} {place(group, twins)}"
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
@@ -71,6 +73,7 @@ def _fake(
     fast_accumulation: bool,
     keep: bool,
     *settings: object,
+    **labels: object,
 ) -> list[torch.Tensor]:
     return [inputs[0].new_empty(inputs[0].shape[0], weights[0].shape[1], dtype=dtype) for _ in range(1 + keep)]
 

@@ -5,19 +5,24 @@ products, then the matrix itself if `keep` is set. `form` says how the matrix `G
 one of the two that contract over the gathered rows, `"G.T @ W"` and `"W @ G"`, which take no epilogue.
 
 `recipe` names what the compiler did to the shard on its receivers' behalf, which every rank must have done alike.
+`site` names the call's place in its graph, if the shard is what the unfused gather would have sent.
 """
+
+from itertools import takewhile
 
 import torch
 
 from ..compat import distributed
+from ..runtime.device import KernelWorkspace
 from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.host import HostWorkspace
-from ..runtime.workspace import KernelWorkspace
 from ..triton_kernels import gather
-from ..triton_kernels.products import Epilogue, multiply
-from . import contraction
-from .library import COMMON_ARGUMENTS, EPILOGUE_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
+from ..triton_kernels.contraction import all_gather_contract
+from ..triton_kernels.operands import MAX_OPERANDS
+from ..triton_kernels.products import multiply
+from ..triton_kernels.state import Call, Need
+from .library import COMMON_ARGUMENTS, EPILOGUE_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 
 Result = tuple[torch.Tensor, list[torch.Tensor]]
 
@@ -34,33 +39,22 @@ def _plainly(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     return shards.view(ranks, outer, inner, k).transpose(0, 1).reshape(outer * ranks * inner, k).view(shard.dtype)
 
 
-def _on_host(shard: torch.Tensor, group: str, call: str, timeout_s: float) -> torch.Tensor | None:
-    workspace = workspace_for(HostWorkspace, group, shard.device, shard.nbytes, 0, call, timeout_s)
-    if workspace is None:
-        return None
-    with workspace.call(sign(call), timeout_s) as turn:
+def _on_host(workspace: HostWorkspace, shard: torch.Tensor, signature: int, timeout_s: float) -> torch.Tensor:
+    with workspace.call(signature, timeout_s) as turn:
         slots = turn.slots(shard.shape, shard.dtype)
         slots[workspace.rank].copy_(shard)
         turn.exchange()
         return torch.cat(slots, dim=1).flatten(0, 1)
 
 
-def _in_triton(
-    shard: torch.Tensor,
-    weights: list[torch.Tensor],
-    epilogues: list[Epilogue],
-    form: str,
-    ranks: int,
-    group: str,
-    call: str,
-    timeout_s: float,
-) -> Result | None:
-    if form != "G @ W":
-        return contraction.in_triton(shard, weights, form, ranks, group, call, timeout_s)
-    workspace = workspace_for(KernelWorkspace, group, shard.device, *gather.requirements(shard, ranks), call, timeout_s)
-    if workspace is None:
-        return None
-    return workspace.run(gather.all_gather_matmul, sign(call), timeout_s, shard, weights, epilogues)
+def _contract(call: Call, shard: torch.Tensor, weights: list[torch.Tensor], form: str) -> Result:
+    """The gathered matrix and the first products."""
+    weight_first = form == "W @ G"
+    taken = [weight.T if weight_first else weight for weight in takewhile(torch.numel, weights[:MAX_OPERANDS])]
+    # An uneven split can leave this rank an empty weight, but its peers still need its rows.
+    operands = taken or [shard.new_zeros(shard.shape[0] * call.ranks * shard.shape[1], 1)]
+    gathered, products = all_gather_contract(call, shard, operands, weight_first)
+    return gathered, products[: len(taken)]
 
 
 def _run(
@@ -76,17 +70,27 @@ def _run(
     timeout_s: float,
     ranks: int,
     group: str,
+    *,
+    twins: int = 0,
+    site: str = "",
 ) -> list[torch.Tensor]:
     epilogues = [epilogue_of(epilogue, dtype, fast_accumulation, index) for index in range(len(weights))]
-    call = f"all_gather_matmul of {list(shard.shape)} {shard.dtype}{recipe and f' ({recipe})'} in group {group!r}"
+    call = f"all_gather_matmul of {list(shard.shape)} {shard.dtype}{recipe and f' ({recipe})'} {place(group, twins)}"
     gathered: torch.Tensor | None = None
     products: list[torch.Tensor] = []
+    settings = (call, timeout_s, (site, shard.nbytes) if site else None)
     if shard.numel() == 0:
         gathered = shard.new_empty(shard.shape[0] * ranks * shard.shape[1], shard.shape[2])
     elif (algorithm := choose(kernels, shard.device, ranks)) is Algorithm.TRITON:
-        gathered, products = _in_triton(shard, weights, epilogues, form, ranks, group, call, timeout_s) or (None, [])
-    elif algorithm is Algorithm.HOST:
-        gathered = _on_host(shard, group, call, timeout_s)
+        if workspace := workspace_for(
+            KernelWorkspace, group, shard.device, gather.requirements(shard, ranks), *settings
+        ):
+            launcher, how = (gather.all_gather_matmul, epilogues) if form == "G @ W" else (_contract, form)
+            gathered, products = workspace.run(launcher, sign(call), timeout_s, shard, weights, how)
+    elif algorithm is Algorithm.HOST and (
+        host := workspace_for(HostWorkspace, group, shard.device, Need(shard.nbytes), *settings)
+    ):
+        gathered = _on_host(host, shard, sign(call), timeout_s)
     if gathered is None:
         gathered = _plainly(shard, ranks, group)
     for index in range(len(products), len(weights)):  # those that no kernel has taken
@@ -107,6 +111,7 @@ def _fake(
     timeout_s: float,
     ranks: int,
     group: str,
+    **labels: object,
 ) -> list[torch.Tensor]:
     outer, inner, k = shard.shape
     gathered = shard.new_empty(outer * ranks * inner, k)
@@ -116,7 +121,7 @@ def _fake(
 
 ALL_GATHER_MATMUL = define(
     f"all_gather_matmul(Tensor shard, Tensor[] weights, {EPILOGUE_ARGUMENTS}, str form, bool keep, str recipe, "
-    f"{COMMON_ARGUMENTS}) -> Tensor[]",
+    f"{COMMON_ARGUMENTS}, str site='') -> Tensor[]",
     _run,
     _fake,
 )

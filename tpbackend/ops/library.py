@@ -15,8 +15,9 @@ products.scaled_mm = scaled_mm
 
 _library = torch.library.Library("tpbackend", "DEF")
 
-# The last arguments of every operator. Inductor takes the very last for the name of the group.
-COMMON_ARGUMENTS = "str kernels, float timeout_s, int ranks, str group"
+# The last arguments of every operator. Inductor takes the last positional one for the name of the group. `twins` counts
+# the unfused collectives in flight that look the same: a peer that fused one of those must not pair it with this call.
+COMMON_ARGUMENTS = "str kernels, float timeout_s, int ranks, str group, *, int twins=0"
 # `epilogue` holds a row scale, a column scale and an addend for each product, or nothing if there are none.
 EPILOGUE_ARGUMENTS = "Tensor?[] epilogue, ScalarType dtype, bool fast_accumulation"
 
@@ -29,7 +30,7 @@ def epilogue_of(tensors: Optionals, dtype: torch.dtype, fast_accumulation: bool,
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides))
+    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tpbackend::{name}", fake, lib=_library)
     operator = getattr(torch.ops.tpbackend, name).default
@@ -37,6 +38,11 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     torch.fx.node.has_side_effect(operator)
     lower_as_collective(operator)
     return operator
+
+
+def place(group: str, twins: int) -> str:
+    """How the text of a call ends."""
+    return f"in group {group!r}, past {twins} like it that it left unfused" if twins else f"in group {group!r}"
 
 
 class Algorithm(Enum):

@@ -12,6 +12,7 @@ from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.host import HostWorkspace
 from ..triton_kernels.products import Epilogue, Terms, multiply
+from ..triton_kernels.state import Need
 from .library import EPILOGUE_ARGUMENTS
 
 PRODUCT_ARGUMENTS = f"Tensor[] inputs, Tensor[] weights, {EPILOGUE_ARGUMENTS}, bool keep"
@@ -45,7 +46,7 @@ class Partial(NamedTuple):
     ) -> list[torch.Tensor] | None:
         """`combine` gets every rank's partial product and this rank's number, and must return memory of its own."""
         (m, n), dtype = self.shape, self.epilogue.dtype
-        workspace = workspace_for(HostWorkspace, group, self.device, m * n * dtype.itemsize, 0, call, timeout_s)
+        workspace = workspace_for(HostWorkspace, group, self.device, Need(m * n * dtype.itemsize), call, timeout_s)
         if workspace is None:
             return None
         with workspace.call(sign(call), timeout_s) as turn:

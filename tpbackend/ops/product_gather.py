@@ -8,7 +8,7 @@ import torch
 from ..compat import distributed
 from ..triton_kernels.collect import Problem
 from .all_reduce import collect_in_triton
-from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
+from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial
 
 
@@ -24,6 +24,8 @@ def _run(
     timeout_s: float,
     ranks: int,
     group: str,
+    *,
+    twins: int = 0,
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
@@ -34,7 +36,7 @@ def _run(
         stacked = distributed.all_gather(product, ranks, group)
         return torch.cat(stacked.chunk(ranks), 1) if side_by_side else stacked
 
-    call = f"matmul_all_gather of {[m, n]} {dtype} in group {group!r}"
+    call = f"matmul_all_gather of {[m, n]} {dtype} {place(group, twins)}"
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
@@ -59,6 +61,7 @@ def _fake(
     timeout_s: float,
     ranks: int,
     group: str,
+    **labels: object,
 ) -> list[torch.Tensor]:
     m, n = inputs[0].shape[0], weights[0].shape[1]
     shapes = [(m, ranks * n) if side_by_side else (ranks * m, n), (m, n)]

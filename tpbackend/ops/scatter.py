@@ -7,12 +7,12 @@ than `ranks * inner`, the product is padded with rows of zeros.
 import torch
 
 from ..compat import distributed
+from ..runtime.device import KernelWorkspace
 from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
-from ..runtime.workspace import KernelWorkspace
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import Problem, matmul_reduce_scatter, matmul_tile
-from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of
+from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
 
@@ -24,14 +24,16 @@ def _in_triton(
     tile = matmul_tile(chip, partial.terms[0][0].dtype, partial.epilogue, widest.m, widest.n)
     # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
     call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
-    workspace = workspace_for(KernelWorkspace, group, partial.device, *widest.requirements(tile), call, timeout_s)
+    workspace = workspace_for(KernelWorkspace, group, partial.device, widest.requirements(tile), call, timeout_s)
     if workspace is None:
         return None
     product = (partial.nonempty_terms(), partial.epilogue, partial.keep)
     return workspace.run(matmul_reduce_scatter, sign(call), timeout_s, tile, problem, *product)
 
 
-def _scatter(partial: Partial, problem: Problem, kernels: str, timeout_s: float, group: str) -> list[torch.Tensor]:
+def _scatter(
+    partial: Partial, problem: Problem, kernels: str, timeout_s: float, group: str, twins: int
+) -> list[torch.Tensor]:
     outer, ranks, inner, n, dtype, average = problem
     reduction = "avg" if average else "sum"
 
@@ -44,7 +46,7 @@ def _scatter(partial: Partial, problem: Problem, kernels: str, timeout_s: float,
             return dealt[0].clone()
         return distributed.reduce_scatter(dealt, reduction, ranks, group)
 
-    call = f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {dtype} in group {group!r}"
+    call = f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {dtype} {place(group, twins)}"
     results = None
     match outer * inner * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
@@ -74,6 +76,8 @@ def _run(
     timeout_s: float,
     ranks: int,
     group: str,
+    *,
+    twins: int = 0,
 ) -> list[torch.Tensor]:
     (outer, length, _), n, full = inputs[0].shape, weights[0].shape[1], ranks * inner
     if length > full:
@@ -85,7 +89,7 @@ def _run(
         epilogue = [x if x is None or len(x) == 1 else _padded(x, outer, length, full) for x in epilogue]
     partial = Partial(list(zip(lefts, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     problem = Problem(outer, ranks, inner, n, dtype, average=reduction == "avg")
-    result, *kept = _scatter(partial, problem, kernels, timeout_s, group)
+    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins)
     result = result.view(outer, inner, n)
     if length != full:
         # A bias, or an infinite weight, leaves something in the padding.
@@ -103,6 +107,7 @@ def _fake(
     keep: bool,
     inner: int,
     *settings: object,
+    **labels: object,
 ) -> list[torch.Tensor]:
     (outer, length, _), n = inputs[0].shape, weights[0].shape[1]
     return [inputs[0].new_empty(shape, dtype=dtype) for shape in [(outer, inner, n), (outer * length, n)][: 1 + keep]]

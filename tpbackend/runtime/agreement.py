@@ -1,16 +1,14 @@
-"""Let the ranks of a group compare notes through its store.
+"""Let the ranks of a group compare notes while they set up a workspace."""
 
-A collective would not do: it could pair with an unfused collective of a peer that reached another decision.
-"""
-
-import json
-from datetime import timedelta
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from ..compat.distributed import store_of
-from .faults import PeerError, name_ranks
+from .board import board_of, polls
+from .diagnosis import differences
+from .faults import PeerError, broken_off, name_ranks
 
 
 class Agreement:
@@ -19,23 +17,41 @@ class Agreement:
         self.call = call
         self.timeout_s = timeout_s
 
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Around a wait for the peers' notes. One that breaks off leaves the ranks out of step for good."""
+        board = board_of(self.group)
+        if board.failure is not None:
+            raise broken_off(board.failure)
+        try:
+            try:
+                yield
+            except dist.DistError as error:
+                cause = "the group's store is gone, as when the process that hosts it (rank 0, or torchrun) has died"
+                raise PeerError(f"{self.call}: {cause}") from error
+        except BaseException as error:
+            board.failure = str(error) or type(error).__name__
+            raise
+
+    def absence(self, missing: list[int], what: str) -> PeerError:
+        details = differences(board_of(self.group), self.call, missing)
+        return PeerError(f"{self.call}: {name_ranks(missing)} did not {what} within {self.timeout_s:g} s{details}")
+
     def exchange(self, note: Any) -> list[Any]:
         """Every rank's note, in rank order. No rank returns before all have called."""
-        store, rank = store_of(self.group), self.group.rank()
-        # The store counts the rounds, since it may outlive a group that is then made again under the same name.
-        number = store.add(f"tpbackend/rounds/{rank}", 1)
-        keys = [f"tpbackend/{number}/{peer}" for peer in range(self.group.size())]
-        store.set(keys[rank], json.dumps(note))
-        try:
-            store.wait(keys, timedelta(seconds=self.timeout_s))
-        except RuntimeError as error:
-            missing = [peer for peer, key in enumerate(keys) if not store.check([key])]
-            if missing:
-                raise PeerError(
-                    f"{self.call}: {name_ranks(missing)} did not join in setting up the workspace within"
-                    f" {self.timeout_s:g} s; every rank must make the same fused calls, with the same shapes"
-                ) from error
-        return [json.loads(store.get(key)) for key in keys]
+        board, notes = board_of(self.group), {self.group.rank(): [note]}
+        with self.in_step():
+            board.rounds += 1
+            if board.rounds == 1:
+                board.post("greeting", board.token)
+            board.post(f"{board.token}/{board.rounds}", note)
+            missing = board.peers
+            for _ in polls(self.timeout_s):
+                for peer in filter(board.knows, missing):
+                    notes[peer] = board.read(f"{board.tokens[peer]}/{board.rounds}", peer)
+                if not (missing := [peer for peer in missing if not notes.get(peer)]):
+                    return [notes[rank][0] for rank in range(board.ranks)]
+            raise self.absence(missing, "join in setting up the workspace")
 
     def require(self, problem: str | None) -> None:
         """Raise on every rank if any has a problem."""

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ..compat.distributed import resolve_group, why_custom
-from ..triton_kernels.state import MAX_RANKS
-from . import loopback, shared_memory, symmetric_memory
+from ..triton_kernels.state import MAX_RANKS, Need
+from . import loopback, routes, shared_memory, symmetric_memory
 from .agreement import Agreement, UnavailableError
-from .faults import PeerError
+from .board import board_of
+from .faults import PeerError, sign
+from .memory import Memory
 from .workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -22,13 +24,19 @@ W = TypeVar("W", bound=Workspace)
 
 _SLOT_STEP = 1 << 20
 _FLAG_STEP = 4096
+# The kernels count rows, columns and pieces of work in 32 bits.
+MAX_SLOT_BYTES = 16 << 30
+MAX_LENGTH = 1 << 27
 
 
 @dataclass
 class _Holding(Generic[W]):
-    current: W | None = None
+    # The smallest first. All but the last are outgrown, but some rank has a CUDA graph that replays on them.
+    workspaces: list[W] = field(default_factory=list)
     refused_bytes: float = math.inf  # a slot of this size could not be had
-    captured: list[W] = field(default_factory=list)  # outgrown, but a CUDA graph may still replay on them
+    warned: bool = False
+    calls: int = 0
+    fused_at: dict[str, bool] = field(default_factory=dict)  # for each site that has been reached
 
 
 _holdings: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[type, torch.device], _Holding]]
@@ -36,28 +44,73 @@ _holdings = weakref.WeakKeyDictionary()
 
 
 def workspace_for(
-    kind: type[W], group_name: str, device: torch.device, slot_bytes: int, flags: int, call: str, timeout_s: float
+    kind: type[W],
+    group_name: str,
+    device: torch.device,
+    need: Need,
+    call: str,
+    timeout_s: float,
+    site: tuple[str, int] | None = None,
 ) -> W | None:
-    """A workspace of at least this size, or None if the group cannot have one. Every rank gets the same answer."""
+    """A workspace for this call, or None if it must run the plain collective. Every rank gets the same answer.
+
+    `site` is a gather's place in its graph and its shard's bytes, if it can pair with a peer's plain gather.
+    """
     group = resolve_group(group_name)
     try:
         holding = _holdings[group][kind, device]
     except KeyError:
         holding = _holdings.setdefault(group, {}).setdefault((kind, device), _Holding())
-    if holding.current is not None and slot_bytes <= holding.current.slot_bytes and flags <= holding.current.flags:
-        return holding.current
-    slot_bytes, flags = _round_up(slot_bytes, _SLOT_STEP), _round_up(flags, _FLAG_STEP)
-    if slot_bytes >= holding.refused_bytes:
-        return None
+    # The first that fits, so that a rank which replays a graph meets one which makes the same call afresh.
+    found = next((w for w in holding.workspaces if need.slot_bytes <= w.slot_bytes and need.flags <= w.flags), None)
     try:
+        if found is None or need.length > MAX_LENGTH:
+            if _round_up(need.slot_bytes, _SLOT_STEP) >= holding.refused_bytes:
+                return None
+            _check_limits(group, need)
+        if (
+            site
+            and not holding.fused_at.get(site[0])
+            and not _fuses_at(holding, Agreement(group, call, timeout_s), *site)
+        ):
+            return None
+        holding.calls += 1
+        if found is not None:
+            return found
         # Ordinary tensors, even if the first call comes under inference_mode or a default device.
         with torch.inference_mode(False), torch.device("cpu"):
-            return _grow(holding, kind, Agreement(group, call, timeout_s), device, slot_bytes, flags)
+            return _grow(holding, kind, Agreement(group, call, timeout_s), device, need)
     except UnavailableError as reason:
-        if holding.refused_bytes == math.inf:
+        if not holding.warned:
             log.warning("group %r runs plain collectives in place of fused ones: %s", group_name, reason)
-        holding.refused_bytes = slot_bytes
+        holding.warned = True
         return None
+
+
+def _check_limits(group: dist.ProcessGroup, need: Need) -> None:
+    if not loopback.plays_peers(group) and (reason := why_custom(group)):
+        raise UnavailableError(reason)
+    if group.size() > MAX_RANKS.value:
+        raise UnavailableError(f"it has {group.size()} ranks, and the kernels serve {MAX_RANKS.value} at most")
+    if need.slot_bytes > MAX_SLOT_BYTES:
+        raise UnavailableError(
+            f"a call needs {need.slot_bytes:,} bytes, and a workspace has {MAX_SLOT_BYTES:,} at most"
+        )
+    if need.length > MAX_LENGTH:
+        raise UnavailableError(f"a matrix has {need.length:,} rows or columns, and the kernels serve {MAX_LENGTH:,}")
+
+
+def _fuses_at(holding: _Holding[W], agreement: Agreement, site: str, shard_bytes: int) -> bool:
+    def announced() -> set[int]:
+        return {peer for workspace in holding.workspaces for peer in workspace.announced()}
+
+    if site not in holding.fused_at:
+        # The host does not see the calls of a graph that it replays, so it cannot count on from there.
+        blind = loopback.serves(agreement.group) or any(workspace.in_graphs() for workspace in holding.workspaces)
+        holding.fused_at[site] = blind or routes.peers_fuse(agreement, holding.calls + 1, shard_bytes, announced)
+    if not holding.fused_at[site]:
+        routes.post_plain_gather(agreement.group, shard_bytes)
+    return holding.fused_at[site]
 
 
 def _round_up(size: int, least_step: int) -> int:
@@ -66,37 +119,59 @@ def _round_up(size: int, least_step: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-def _grow(
-    holding: _Holding[W], kind: type[W], agreement: Agreement, device: torch.device, slot_bytes: int, flags: int
-) -> W:
-    group = agreement.group
-    if not loopback.plays_peers(group) and (reason := why_custom(group)):
-        raise UnavailableError(reason)
-    if group.size() > MAX_RANKS.value:
-        raise UnavailableError(f"it has {group.size()} ranks, and the kernels serve {MAX_RANKS.value} at most")
+def _meet(agreement: Agreement, device: torch.device, wish: str, captured: bool = False) -> bool:
+    """Return once every rank's device is idle and all have the same wish. Says whether any has `captured`."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    if loopback.serves(agreement.group):
+        return captured
+    notes = agreement.exchange([wish, captured])
+    with agreement.in_step():
+        for rank, (other, _) in enumerate(notes):
+            if other != wish:
+                ours = f"rank {agreement.group.rank()} calls {wish}"
+                raise PeerError(f"ranks disagree: {ours}, but rank {rank} calls {other}")
+    return any(captured for _, captured in notes)
+
+
+def _grow(holding: _Holding[W], kind: type[W], agreement: Agreement, device: torch.device, need: Need) -> W:
+    group, workspaces, alone = agreement.group, holding.workspaces, loopback.serves(agreement.group)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{agreement.call} needs a larger workspace; run it once before capturing a CUDA graph")
-    if holding.current is not None:
-        slot_bytes, flags = max(slot_bytes, holding.current.slot_bytes), max(flags, holding.current.flags)
-        if holding.current.captured:
-            holding.captured.append(holding.current)
+    asked = slot_bytes = _round_up(need.slot_bytes, _SLOT_STEP)
+    flags = _round_up(need.flags, _FLAG_STEP)
+    if workspaces:
+        slot_bytes, flags = max(slot_bytes, workspaces[-1].slot_bytes), max(flags, workspaces[-1].flags)
+    if not alone:
+        with agreement.in_step():
+            routes.post_arrival(group, holding.calls)
+        if workspaces:  # a peer whose call still fits is waiting there, and both then learn that they differ
+            workspaces[-1].meet(sign(agreement.call), agreement.timeout_s)
 
-    def meet() -> None:
-        """Return once every rank's device is idle, and all want the same."""
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        if loopback.serves(group):
-            return
-        wish = f"{agreement.call} on {device.type} with a {kind.__name__} of {slot_bytes:,} bytes"
-        for rank, other in enumerate(agreement.exchange(wish)):
-            if other != wish:
-                raise PeerError(f"ranks disagree: rank {group.rank()} calls {wish}, but rank {rank} calls {other}")
+    wish = f"{agreement.call} on {device.type} with a {kind.__name__} of {slot_bytes:,} bytes"
+    if not _meet(agreement, device, wish, bool(workspaces) and workspaces[-1].captured):
+        del workspaces[-1:]  # no peer still reads it
+    elif workspaces:
+        workspaces[-1].captured = True
+    provider = loopback if alone else symmetric_memory if device.type == "cuda" else shared_memory
+    try:
+        memory = provider.provide(agreement, kind.size(group.size(), slot_bytes, flags), device)
+        workspace = _made(kind, agreement, memory, slot_bytes, flags)
+    except UnavailableError:
+        holding.refused_bytes = asked
+        raise
+    _meet(agreement, device, wish)  # every rank's mailboxes are ready
+    workspaces.append(workspace)
+    return workspace
 
-    meet()  # no peer still reads the old workspace
-    holding.current = None
-    provider = loopback if loopback.serves(group) else symmetric_memory if device.type == "cuda" else shared_memory
-    memory = provider.provide(agreement, kind.size(group.size(), slot_bytes, flags), device)
-    workspace = kind(memory, group.rank(), slot_bytes, flags)
-    meet()  # every rank's mailboxes are ready
-    holding.current = workspace
+
+def _made(kind: type[W], agreement: Agreement, memory: Memory, slot_bytes: int, flags: int) -> W:
+    if loopback.serves(agreement.group):
+        return kind(memory, agreement.group.rank(), slot_bytes, flags, None)
+    problem = None
+    try:
+        workspace = kind(memory, agreement.group.rank(), slot_bytes, flags, board_of(agreement.group))
+    except torch.OutOfMemoryError:
+        problem = "has no memory left for its counters"
+    agreement.require(problem)
     return workspace

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 import torch
 
 from ..triton_kernels.state import Fault
+from .board import Board
 from .faults import PeerError, explain
 from .memory import Memory
 from .workspace import Workspace
@@ -34,6 +35,12 @@ def _post(semaphore: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def _count(semaphore: int) -> int:
+    count = ctypes.c_int()
+    _libc().sem_getvalue(ctypes.c_void_p(semaphore), ctypes.byref(count))
+    return count.value
+
+
 def _take(semaphore: int, deadline: float) -> bool:
     """Wait until `time.monotonic()` reaches `deadline` at most."""
     while True:
@@ -50,8 +57,8 @@ def _take(semaphore: int, deadline: float) -> bool:
 
 
 class HostWorkspace(Workspace):
-    def __init__(self, memory: Memory, rank: int, slot_bytes: int, flags: int) -> None:
-        super().__init__(memory, rank, slot_bytes, flags)
+    def __init__(self, memory: Memory, rank: int, slot_bytes: int, flags: int, board: Board | None) -> None:
+        super().__init__(memory, rank, slot_bytes, flags, board)
         for inbox in self.inboxes:
             for offset, count in ((_READY, 0), (_DONE, 1)):
                 if _libc().sem_init(ctypes.c_void_p(inbox + offset), 1, count):
@@ -60,7 +67,14 @@ class HostWorkspace(Workspace):
     def _await_all(self, offset: int, fault: Fault, signature: int, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         if late := [peer for peer, inbox in enumerate(self.inboxes) if not _take(inbox + offset, deadline)]:
-            raise PeerError(explain(signature, dict.fromkeys(late, fault)))
+            raise PeerError(explain(self.board, signature, dict.fromkeys(late, fault)))
+
+    def announced(self) -> list[int]:
+        return [peer for peer, inbox in enumerate(self.inboxes) if _count(inbox + _READY)]
+
+    def meet(self, signature: int, timeout_s: float) -> None:
+        with self.call(signature, timeout_s) as turn:
+            turn.exchange()
 
     @contextlib.contextmanager
     def call(self, signature: int, timeout_s: float) -> Iterator["HostCall"]:
@@ -89,4 +103,4 @@ class HostCall:
         self.workspace._await_all(_READY, Fault.ABSENT, self.signature, self.timeout_s)
         signatures = [ctypes.c_int64.from_address(inbox + _SIGNATURE).value for inbox in self.workspace.inboxes]
         if others := [peer for peer, signature in enumerate(signatures) if signature != self.signature]:
-            raise PeerError(explain(self.signature, dict.fromkeys(others, Fault.DIFFERENT_CALL)))
+            raise PeerError(explain(self.workspace.board, self.signature, dict.fromkeys(others, Fault.DIFFERENT_CALL)))

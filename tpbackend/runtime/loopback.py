@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .agreement import Agreement
-from .memory import Memory
+from .memory import Memory, lasting_bytes
 
 Rig = Callable[[int], Memory]  # from a size in bytes
 
@@ -34,4 +34,4 @@ def serves(group: dist.ProcessGroup) -> bool:
 def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
     if rig := _rigs.get(agreement.group):
         return rig(size)
-    return Memory([torch.empty(size, dtype=torch.uint8, device=device)] * agreement.group.size(), mirrored=True)
+    return Memory([lasting_bytes(size, device)] * agreement.group.size(), mirrored=True)

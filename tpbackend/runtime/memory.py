@@ -4,6 +4,7 @@ A provider is a module with `provide(agreement, size, device) -> Memory`. All ra
 raises `UnavailableError` on all of them or on none.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -17,3 +18,13 @@ class Memory:
     mirrored: bool = False  # no peer exists: what this rank tells a peer, that peer tells this rank
     fast_link: bool = True  # NVLink or better; the same on every rank
     owner: object = None  # keeps the buffers mapped
+
+
+def lasting_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """Memory that outlives the call. Under `mode="reduce-overhead"`, this thread's comes from the graphs' pool."""
+    if device.type != "cuda":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    with ThreadPoolExecutor(1) as other_thread:
+        memory = other_thread.submit(lambda: torch.empty(size, dtype=torch.uint8, device=device)).result()
+    torch.cuda.synchronize(device)  # it comes from the default stream, whose kernels may still be using it
+    return memory

@@ -3,44 +3,49 @@
 import contextlib
 import mmap
 import os
-import secrets
+import tempfile
 
 import torch
 
 from .agreement import Agreement
+from .hosts import host_with
 from .memory import Memory
 
 FOLDER = "/dev/shm"
 
 
-def _map(path: str, size: int, *, create: bool) -> torch.Tensor:
-    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL if create else 0), 0o600)
-    try:
-        if create:
-            # Reserve the pages now: touching one that a full file system cannot supply is a SIGBUS.
-            os.posix_fallocate(descriptor, 0, size)
-        return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
-    finally:
-        os.close(descriptor)
+def _map(path: str, identity: list[int], size: int) -> torch.Tensor:
+    # In another namespace of processes, the path would lead to a stranger's file.
+    if _identity(os.stat(path)) != identity:
+        raise FileNotFoundError(2, "its process is out of sight")
+    with open(path, "r+b", buffering=0) as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+
+
+def _identity(status: os.stat_result) -> list[int]:
+    return [status.st_dev, status.st_ino]
 
 
 def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
-    """A private file a rank, unlinked once all have it open. That a peer can open it proves that it shares the host."""
-    rank = agreement.group.rank()
-    paths = [os.path.join(FOLDER, f"tpbackend-{name}") for name in agreement.exchange(secrets.token_hex(16))]
-    buffers, problem = [], None
-    try:
+    """A private file a rank. It has no name, so it goes with the last process that maps it, however that ends."""
+    hosts = agreement.exchange(host_with(FOLDER))
+    agreement.require(
+        f"is on another host than some of its peers, or has another {FOLDER}" if len(set(hosts)) > 1 else None
+    )
+    with contextlib.ExitStack() as stack:
+        buffers, place, problem = [], None, None
         try:
-            own = _map(paths[rank], size, create=True)
+            descriptor = stack.enter_context(tempfile.TemporaryFile(dir=FOLDER)).fileno()
+            # Reserve the pages now: touching one that a full file system cannot supply is a SIGBUS.
+            os.posix_fallocate(descriptor, 0, size)
+            place = [f"/proc/{os.getpid()}/fd/{descriptor}", _identity(os.fstat(descriptor))]
         except OSError as error:
             problem = f"cannot reserve {size:,} bytes in {FOLDER} ({error.strerror})"
         agreement.require(problem)
+        places = agreement.exchange(place)
         try:
-            buffers = [own if path == paths[rank] else _map(path, size, create=False) for path in paths]
+            buffers = [_map(path, identity, size) for path, identity in places]
         except OSError as error:
-            problem = f"cannot open a peer's shared memory ({error.strerror}), as when it is on another host"
+            problem = f"cannot map a peer's shared memory ({error.strerror})"
         agreement.require(problem)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(paths[rank])
     return Memory(buffers)

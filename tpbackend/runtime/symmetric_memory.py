@@ -1,20 +1,20 @@
 """The provider for the GPUs of one node."""
 
 import os
-import socket
-from pathlib import Path
+import tempfile
 
 import torch
 
 from ..compat.distributed import symmetric_empty, symmetric_rendezvous
 from ..triton_kernels.driver import has_nvlink
 from .agreement import Agreement
+from .hosts import host_with
 from .memory import Memory
 
 
 def _host() -> str:
-    """Containers on different machines often share a host name, but not a boot."""
-    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    """PyTorch hands its memory to peers through sockets in the folder for temporary files."""
+    return host_with(tempfile.gettempdir())
 
 
 def _visible_gpus() -> dict[str, int]:
@@ -24,7 +24,7 @@ def _visible_gpus() -> dict[str, int]:
 def _obstacle(device: torch.device, places: list[list[str]]) -> str | None:
     """Why this rank cannot address the others, given the host and GPU of each."""
     if any(host != _host() for host, _ in places):
-        return "is on another host than some of its peers"
+        return f"is on another host than some of its peers, or has another {tempfile.gettempdir()}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "has no NVIDIA GPU of compute capability 8.0 or later"
     gpus = [gpu for _, gpu in places]

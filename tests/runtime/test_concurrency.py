@@ -1,0 +1,172 @@
+"""Several groups, threads, streams and CUDA graphs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import triton
+import triton.language as tl
+
+from tests.support import exact
+from tests.support.programs import calls_of, gather, reduce, scatter
+from tests.support.ranks import device
+from tpbackend.runtime import symmetric_memory
+from tpbackend.runtime.faults import PeerError
+from tpbackend.triton_kernels import tuning
+
+KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
+
+
+def _take_turns(kernels, calls):
+    """Two threads, each with its own stream on a GPU, take turns on two groups."""
+    groups, where = [dist.new_group(), dist.new_group()], device()
+    local = threading.local()
+
+    def call(seed):
+        if where.type == "cuda" and not hasattr(local, "stream"):
+            local.stream = torch.cuda.Stream(where)
+            torch.cuda.set_stream(local.stream)
+        return exact.errors(exact.OPERATORS[seed // 4 % 4], seed, kernels=kernels, group=groups[seed // 2 % 2])
+
+    exact.operands(0, 1, 1, 1)[0].sum().item()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        wrong = [(first, second)[seed % 2].submit(call, seed).result() for seed in range(calls)]
+    if where.type == "cuda":
+        torch.cuda.synchronize()
+    return int(sum(wrong))
+
+
+@pytest.mark.parametrize(("where", "kernels"), KERNELS)
+def test_threads_streams_and_groups_may_take_turns(ranks, where, kernels):
+    assert ranks(2, where).run(_take_turns, kernels, 16 if where == "cpu" else 200) == [0, 0]
+
+
+def _in_another_order(kernels, shared):
+    first = dist.new_group()
+    calls = [("all_gather_matmul", first), ("matmul_all_reduce", first if shared else dist.new_group())]
+    for operator, group in calls:
+        exact.errors(operator, kernels=kernels, group=group)
+    operator, group = calls[dist.get_rank()]
+    with pytest.raises(PeerError) as caught:
+        exact.errors(operator, kernels=kernels, group=group, timeout_s=60.0 if shared else 0.5)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_another_order_is_an_error(ranks, kernels):
+    assert "rank 1 is in matmul_all_reduce" in ranks(2).run(_in_another_order, kernels, True)[0]
+    assert "rank 1 did not make the call" in ranks(2).run(_in_another_order, kernels, False)[0]
+
+
+@triton.jit
+def _hold(stop):
+    while tl.atomic_add(stop, 0) == 0:
+        pass
+
+
+def _beside_other_kernels():
+    """Until the fused calls have ended, a kernel has every thread of all SMs but a few, and NCCL wants the rest."""
+    stop, other, big = torch.ones(1, dtype=torch.int32, device="cuda"), dist.new_group(), torch.ones(1 << 20).cuda()
+    programs = 2 * torch.cuda.get_device_properties().multi_processor_count - 12
+
+    def calls():
+        wrong, works = 0, []
+        for seed, operator in enumerate(exact.OPERATORS * 2):
+            works.append(dist.all_reduce(big, dist.ReduceOp.MAX, other, async_op=True))
+            with mock.patch.object(tuning, "uses_copy_engine", return_value=seed >= 4):
+                wrong += exact.errors(operator, seed, 1024 + seed // 4, 1024)
+        for work in works:
+            work.wait()
+        stop.fill_(1)
+        return int(wrong)
+
+    _hold[programs,](stop, num_warps=32)  # loading a kernel can wait for one that runs, so all are loaded first
+    wrong = calls()
+    stop.zero_().item()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        _hold[programs,](stop, num_warps=32)
+    return wrong + calls()
+
+
+@pytest.mark.gpu
+def test_calls_finish_while_other_kernels_hold_most_sms(ranks):
+    assert ranks(2, "cuda").run(_beside_other_kernels, timeout=100) == [0, 0]
+
+
+def _replay(replays):
+    """Three calls on two streams in a graph. Rank 1 captures again once the workspace has grown."""
+    group, side = dist.new_group(), torch.cuda.Stream()
+    lefts, weight = (each.clone() for each in exact.operands(0, 64, 64, 2))
+
+    def calls():
+        side.wait_stream(torch.cuda.current_stream())
+        first = exact.run(exact.OPERATORS[0], lefts, weight, group=group)
+        with torch.cuda.stream(side), mock.patch.object(tuning, "uses_copy_engine", return_value=True):
+            second = exact.run(exact.OPERATORS[1], lefts, weight, group=group)
+        third = exact.run(exact.OPERATORS[2], lefts, weight, group=group)
+        torch.cuda.current_stream().wait_stream(side)
+        return first, second, third
+
+    calls()
+    wrong, graph = 0, None
+    for seed in range(replays):
+        if graph is None or (seed, dist.get_rank()) == (replays // 2 + 1, 1):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                results = calls()
+        lefts.copy_(exact.operands(seed, 64, 64, 2)[0])
+        graph.replay()
+        for operator, result in zip(exact.OPERATORS, results, strict=False):
+            wrong += (result != exact.expected(operator, lefts, weight)).sum()
+        if seed % 50 == 0:
+            wrong += exact.errors(
+                exact.OPERATORS[2], seed, *((2048, 1024) if seed == replays // 2 else ()), group=group
+            )
+    return int(wrong)
+
+
+@pytest.mark.gpu
+def test_captured_calls_replay_among_eager_ones_and_after_the_workspace_has_grown(ranks):
+    assert ranks(2, "cuda").run(_replay, 1000) == [0, 0]
+
+
+def _reduce_overhead(replays):
+    def program(x, weight):
+        return gather(x) @ weight, scatter(x @ weight), reduce(x @ (weight + 0))
+
+    options = {"mode": "reduce-overhead", "strict": True, "timeout_s": 100}
+    compiled, wrong = torch.compile(program, backend="tpbackend", options=options, dynamic=False), 0
+    for seed in range(replays):
+        lefts, weight = (each.clone() for each in exact.operands(seed, 64, 64, 2))
+        for operator, result in zip(exact.OPERATORS, compiled(lefts[dist.get_rank()], weight), strict=False):
+            wrong += (result != exact.expected(operator, lefts, weight)).sum()
+        if seed % 50 == 0:
+            wrong += exact.errors(exact.OPERATORS[2], seed, *((4000, 1024) if seed == replays // 2 else ()))
+    on_the_host = calls_of(lambda: compiled(lefts[dist.get_rank()], weight))
+    return int(wrong), [name for name in on_the_host if name.startswith(("tpbackend::", "_c10d"))]
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_replays_the_fused_operators(ranks):
+    ranks(2, "cuda").close()  # so that the workspace is first made while PyTorch warms the graph up
+    assert ranks(2, "cuda").run(_reduce_overhead, 1000) == [(0, [])] * 2
+
+
+def _run_out_of_device_memory():
+    def allocate(size, where):
+        return symmetric_empty(size << 22 * dist.get_rank(), where)
+
+    group, symmetric_empty = dist.new_group(), symmetric_memory.symmetric_empty
+    with (
+        mock.patch.object(symmetric_memory, "symmetric_empty", allocate),
+        mock.patch("tpbackend.runtime.groups.log") as log,
+    ):
+        wrong = sum(exact.errors(operator, group=group) for operator in exact.OPERATORS)
+    return int(wrong), ["rank 1 cannot allocate" in str(call.args[-1]) for call in log.warning.call_args_list]
+
+
+@pytest.mark.gpu
+def test_all_ranks_fall_back_when_one_has_no_device_memory(ranks):
+    assert ranks(2, "cuda").run(_run_out_of_device_memory) == [(0, [True])] * 2

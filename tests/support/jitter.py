@@ -1,0 +1,75 @@
+"""Delay a rank at random at every step of the protocol."""
+
+import contextlib
+import random
+import time
+from unittest import mock
+
+import torch.distributed as dist
+import triton
+import triton.language as tl
+
+from tests.support.ranks import device
+from tpbackend.runtime import host
+from tpbackend.triton_kernels import interpreter, ptx
+
+_spin_until, _release, _release_tile = ptx.spin_until, ptx.release, ptx.release_tile
+
+
+@triton.jit
+def _nap():
+    # Each warp sleeps for up to 16 microseconds, by the low bits of its clock.
+    code: tl.constexpr = "mov.u32 $0, %clock; and.b32 $0, $0, 16383; nanosleep.u32 $0;"
+    tl.inline_asm_elementwise(code, "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def spin_until(flags, least, timeout_ns):
+    _nap()
+    seen = _spin_until(flags, least, timeout_ns)
+    _nap()
+    return seen
+
+
+@triton.jit
+def release(flags, value):
+    _nap()
+    _release(flags, value)
+    _nap()
+
+
+@triton.jit
+def release_tile(due, flags, value, hopper: tl.constexpr):
+    _nap()
+    _release_tile(due, flags, value, hopper)
+
+
+@contextlib.contextmanager
+def delayed():
+    """On a GPU, use this in new ranks: it changes the kernels that they compile."""
+    chance = random.Random(dist.get_rank())
+
+    def nap():
+        if chance.random() < 0.02:
+            time.sleep(chance.random() * 0.002)
+
+    def slowed(function):
+        def run(*arguments):
+            nap()
+            result = function(*arguments)
+            nap()
+            return result
+
+        return run
+
+    stand_ins = {step.fn: slowed(interpreter._STAND_INS[step.fn]) for step in (_spin_until, _release, _release_tile)}
+    with contextlib.ExitStack() as stack:
+        if device().type == "cuda":
+            stack.enter_context(
+                mock.patch.multiple(ptx, spin_until=spin_until, release=release, release_tile=release_tile)
+            )
+        stack.enter_context(mock.patch.multiple(host, _post=slowed(host._post), _take=slowed(host._take)))
+        stack.enter_context(mock.patch.dict(interpreter._STAND_INS, stand_ins))
+        stack.callback(interpreter._interpreted.cache_clear)
+        interpreter._interpreted.cache_clear()
+        yield nap
