@@ -50,7 +50,9 @@ ALL_FUSED = ([("forward", "fused")] * 4 + [("backward", "fused")] * 4, [4, 4], 0
     ],
 )
 def test_block_fuses_8_of_8_and_a_warm_step_makes_no_c10d_call(ranks, where, size, batch, dtype, options):
-    assert ranks(size, where).run(_train_block, batch, dtype, options) == [ALL_FUSED] * size
+    # A CUDA graph replays the fused operators without entering them.
+    expected = (ALL_FUSED[0], [0, 0], 0) if options.get("mode") == "reduce-overhead" else ALL_FUSED
+    assert ranks(size, where).run(_train_block, batch, dtype, options) == [expected] * size
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from tests.support.programs import check, check_both, gather, randn, scatter
+from tests.support import llama
+from tests.support.programs import assert_equal, check, check_both, compile_program, gather, observed, randn, scatter
 
 
 def _gather(batch, length):
@@ -119,3 +121,24 @@ def test_other_axes_fuse(ranks, program):
 )
 def test_look_alike_is_left(ranks, program):
     assert ranks(3).run(_run, program) == [["left"]] * 3
+
+
+def _changing_lengths():
+    mesh = llama.mesh()
+    w, v = (distribute_tensor(randn(8, 8), mesh, [Shard(dim)]) for dim in (1, 0))
+
+    def program(x):
+        return ((x.redistribute(mesh, [Replicate()]) @ w).sin() @ v).redistribute(mesh, [Shard(1)]).to_local()
+
+    compiled = compile_program(program, dynamic=True, strict=True)
+    with observed() as seen:
+        for length in (11, 13, 19):
+            x = distribute_tensor(randn(3, length, 8), mesh, [Shard(1)])
+            assert_equal(compiled(x), program(x))
+    return seen.tally
+
+
+@pytest.mark.versions
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch cannot trace uneven shards of symbolic length")
+def test_symbolic_uneven_lengths_fuse_and_compile_once(ranks):
+    assert ranks(2).run(_changing_lengths) == [(2, 2)] * 2

@@ -39,7 +39,8 @@ def moves_elements(node: fx.Node) -> bool:
 
 def keeps_order(node: fx.Node) -> bool:
     """Whether `node` holds the very values of its operand, in the same order."""
-    return node.target in _KEEP_ORDER and moves_elements(node) and count_of(node) == count_of(operands(node)[0])
+    in_order = node.target in _KEEP_ORDER or node.target is aten.slice.Tensor
+    return in_order and moves_elements(node) and count_of(node) == count_of(operands(node)[0])
 
 
 def before_views(node: fx.Node) -> fx.Node:
