@@ -61,11 +61,11 @@ class Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: torch.Tensor, sequence: bool) -> torch.Tensor:
         ctx.sequence = sequence
-        if sequence:
-            return _scatter(product)
-        total = product.clone()
-        dist.all_reduce(total)
-        return total
+        total = _scatter(product) if sequence else product.clone()
+        if not sequence:
+            dist.all_reduce(total)
+        # On torch 2.11, Dynamo gives a result that was written in place a gradient of zero. Inductor drops this copy.
+        return total.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:

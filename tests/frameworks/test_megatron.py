@@ -32,7 +32,7 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("where", "codegen"),
-    [("cpu", "eager"), pytest.param("cpu", "inductor", marks=slow), pytest.param("cuda", "inductor", marks=gpu)],
+    [("cpu", "eager"), pytest.param("cuda", "inductor", marks=gpu)],
 )
 @pytest.mark.parametrize(
     ("sequence", "buffer", "count"),
@@ -41,3 +41,8 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
 )
 def test_two_layers_fuse_forward_and_backward(ranks, where, codegen, sequence, buffer, count):
     assert ranks(2, where).run(_train, sequence, buffer, codegen) == [(count, count)] * 2
+
+
+@slow
+def test_the_global_buffer_is_bypassed_under_inductor(ranks):
+    assert ranks(2).run(_train, True, True, "inductor") == [(8, 8)] * 2

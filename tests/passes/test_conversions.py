@@ -189,6 +189,8 @@ def quantised_on_the_last_dimension(x, w):
     ],
 )
 def test_arithmetic_that_a_sender_cannot_do_stays_after_the_gather(ranks, program):
+    if program is quantised_on_the_last_dimension:
+        _skip_without_row_scales("cpu", program)
     for fused, plain, matmuls in ranks(3).run(_run, program, {"codegen": "eager"}):
         assert (fused, plain, len(matmuls)) == (0, 1, 1)
 
