@@ -14,7 +14,7 @@ from . import (
 )
 from .compat import inductor
 from .options import parse
-from .pipeline import Pipeline, communicates
+from .pipeline import Pipeline
 from .plugins import discover
 
 if not inductor.OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= inductor.NEWEST:
@@ -51,8 +51,7 @@ class Backend:
             compiled = inductor.compile_eagerly(module, inputs, pipeline)
         else:
             self._used_cuda_graphs |= compiler.uses_cuda_graphs
-            settings = compiler.settings(pipeline, pipeline.cache_key(), communicates)
-            compiled = inductor.compile_with(module, inputs, settings)
+            compiled = inductor.compile_with(module, inputs, pipeline.settings_for(compiler))
         pairing.post_decisions(pipeline.options, report.decisions())
         return compiled
 

@@ -18,12 +18,11 @@ def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     """
     from .backend import configure
     from .compat.inductor import Inductor
-    from .pipeline import communicates
 
     pipeline, rest = configure(options, codegen="inductor")
     if pipeline.options.codegen != "inductor":
         raise ValueError("inductor_configs cannot take codegen='eager', since Inductor generates the code")
-    return Inductor(rest.pop("mode", None), rest).settings(pipeline, pipeline.cache_key(), communicates)
+    return pipeline.settings_for(Inductor(rest.pop("mode", None), rest))
 
 
 def optimize(graph_module: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -13,6 +14,7 @@ from .context import Context, Ledger
 from .graph.collectives import WAIT, Kind, collectives
 from .graph.editing import copy_shared_inputs
 from .graph.matmuls import beside_matmul
+from .graph.padding import fill_empty_pads
 from .graph.verifier import Verifier
 from .hooks import Stage
 from .options import Options
@@ -44,6 +46,10 @@ class Pipeline:
         rewrites = [found.rewrite for found in self.passes]
         settings = [(each.name, each.stage, getattr(each, "__dict__", None) or _slots(each)) for each in rewrites]
         return hashlib.sha256(repr((self.options, settings, sources)).encode()).hexdigest()
+
+    def settings_for(self, compiler: inductor.Inductor) -> dict[str, Any]:
+        """The settings under which Inductor runs this pipeline."""
+        return compiler.settings(self, self.cache_key(), communicates, fill_empty_pads)
 
     def __call__(self, graph: fx.Graph) -> None:
         phase, ledger = self.phase or inductor.current_phase(), Ledger()

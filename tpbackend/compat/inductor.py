@@ -121,15 +121,28 @@ class Inductor:
         return self._wrapper.config.get(name, getattr(config, name))
 
     def settings(
-        self, rewrite: Callable[[fx.Graph], None], key: str | None, communicates: Callable[[fx.Graph], bool]
+        self,
+        rewrite: Callable[[fx.Graph], None],
+        key: str | None,
+        communicates: Callable[[fx.Graph], bool],
+        prepare_joint: Callable[[fx.Graph], None],
     ) -> dict[str, Any]:
-        """The mode and options, and the settings under which Inductor calls `rewrite` on each graph."""
+        """The mode and options, and the settings under which Inductor calls `rewrite` on each graph.
+
+        A joint graph that communicates goes to `prepare_joint` just before it is partitioned.
+        """
         if not self._setting("use_post_grad_passes"):
             warnings.warn("tpbackend's passes cannot run while Inductor's use_post_grad_passes is off", stacklevel=1)
         pause = _PaddingPause(communicates)
+
+        def finish_joint(joint: fx.Graph) -> None:
+            pause.end(joint)
+            if communicates(joint):
+                prepare_joint(joint)
+
         hooks = {
             "joint_custom_pre_pass": pause.begin,
-            "joint_custom_post_pass": pause.end,
+            "joint_custom_post_pass": finish_joint,
             "post_grad_custom_post_pass": rewrite,
         }
         return {
