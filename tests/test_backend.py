@@ -70,8 +70,8 @@ def test_inductors_mode_and_options_pass_through(arguments):
 def test_fused_and_plain_collectives_keep_their_order_in_generated_code():
     def program(x):
         early = gather(x) @ x
-        summed = wait(c10d.all_reduce(x @ x, "sum", world()))
-        return scatter(x.repeat(3, 1) @ x) @ summed, early
+        largest = wait(c10d.all_reduce(x @ x, "max", world()))
+        return scatter(x.repeat(3, 1) @ x) @ largest, early
 
     _, code = _code(compile_program(program, codegen="inductor"), randn(4, 4))
     calls = re.findall(r"^ +(?:buf\d+ = )?torch\.ops\.\w+\.(all_\w+|matmul_\w+)", "\n".join(code), re.MULTILINE)

@@ -13,10 +13,24 @@ def _renamed(new, old):
     return getattr(funcol, new, None) or getattr(funcol, old)
 
 
-all_gather = _renamed("all_gather_single", "all_gather_tensor")
+def _all_gather_on_2_11(x, dim, group):
+    """There the gather refuses strided inputs, and Dynamo cannot trace it along any dimension but the first."""
+    whole = funcol.all_gather_tensor(x.contiguous(), 0, group)
+    return whole if dim == 0 else torch.cat(whole.chunk(whole.shape[0] // x.shape[0]), dim)
+
+
+def _reduce_scatter_on_2_11(x, *arguments):
+    """There it refuses strided inputs, in eager too."""
+    return funcol.reduce_scatter_tensor(x.contiguous(), *arguments)
+
+
+if torch.__version__ < "2.12":
+    all_gather, reduce_scatter = _all_gather_on_2_11, _reduce_scatter_on_2_11
+else:
+    all_gather = _renamed("all_gather_single", "all_gather_tensor")
+    reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
 all_gather_autograd = _renamed("all_gather_single_autograd", "all_gather_tensor_autograd")
 all_gather_coalesced = _renamed("all_gather_single_coalesced", "all_gather_into_tensor_coalesced")
-reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
 reduce_scatter_autograd = _renamed("reduce_scatter_single_autograd", "reduce_scatter_tensor_autograd")
 reduce_scatter_coalesced = _renamed("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
 

@@ -137,7 +137,7 @@ def test_calls_that_dynamo_rewrites(ranks, size, where, codegen):
 
 
 def _odd_tensors(codegen):
-    group = dist.group.WORLD
+    group, old = dist.group.WORLD, torch.__version__ < "2.12"  # whose all-to-all refuses strided inputs, in eager too
 
     def program(x, w):
         turned = x.transpose(0, 1)
@@ -155,7 +155,7 @@ def _odd_tensors(codegen):
             funcol.all_reduce(w[0].expand(3, 4), "sum", group),
             funcol.all_reduce(x.view(torch.int32), "max", group).view(torch.float32),
             funcol.broadcast((x + 4).view(torch.uint8), 0, group).view(torch.float32),
-            funcol.all_to_all_single(turned, None, None, group),
+            funcol.all_to_all_single(turned.contiguous() if old else turned, None, None, group),
         ]
 
     with torch.inference_mode():

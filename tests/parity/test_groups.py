@@ -140,6 +140,7 @@ def test_threaded_group():
     compiled = compile_program(through, timeout_s=60)
 
     def rank(index):
+        """The group belongs to the thread, and ends with it."""
         dist.init_process_group("threaded", rank=index, world_size=2, store=store)
         try:
             name = dist.group.WORLD.group_name
@@ -149,8 +150,6 @@ def test_threaded_group():
         except BaseException as error:
             multi_threaded_pg.ProcessLocalGroup.exception_handle(error)
             raise
-        finally:
-            dist.destroy_process_group()
 
     torch.compiler.reset()
     tpbackend.decisions(clear=True)

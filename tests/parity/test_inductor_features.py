@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch._dynamo.utils import counters
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import tpbackend
 from tests.parity.comparing import (
@@ -137,7 +137,8 @@ def test_cpp_wrapper(ranks, where):
 
 def _ahead_of_time():
     inputs = _inputs()
-    with tempfile.TemporaryDirectory() as folder, observed() as compiled:
+    # In one cache folder, the ranks would overwrite one another's files.
+    with tempfile.TemporaryDirectory() as folder, fresh_cache(), observed() as compiled:
         package = torch._inductor.aoti_compile_and_package(
             torch.export.export(Mixed(), inputs),
             package_path=os.path.join(folder, "mixed.pt2"),
