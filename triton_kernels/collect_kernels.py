@@ -98,7 +98,8 @@ def collect_tiles(
                 copies = ()
                 for peer in tl.static_range(ranks):
                     row = first + (peer + strip) % ranks * piece_rows if way == TWO_SHOT else first
-                    mask = (down < stop - row) & (across < pitch) & ((peer != rank) | (way == GATHER))
+                    height = tl.where(peer == rank, 0, stop - row) if way == TWO_SHOT else stop - row
+                    mask = (down < height) & (across < pitch)
                     data = tl.load(_piece(slots[peer], pitch, row, across, piece_rows), mask, cache_modifier=".cg")
                     copies += ((row, data, mask),)  # type: ignore[assignment]
                 for peer in tl.static_range(ranks):

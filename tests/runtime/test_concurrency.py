@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tests.support import exact
 from tests.support.programs import calls_of, gather, reduce, scatter
-from tests.support.ranks import device
+from tests.support.ranks import Ranks, device
 from tpbackend.runtime import symmetric_memory
 from tpbackend.runtime.faults import PeerError
 from tpbackend.triton_kernels import tuning
@@ -63,14 +63,17 @@ def test_another_order_is_an_error(ranks, kernels):
 
 @triton.jit
 def _hold(stop):
-    while tl.atomic_add(stop, 0) == 0:
+    """Spin until `stop` is raised. After 20 seconds, give up and count that beside it."""
+    deadline = tl.extra.cuda.globaltimer() + 20 * 10**9
+    while (tl.atomic_add(stop, 0) == 0) & (tl.extra.cuda.globaltimer() < deadline):
         pass
+    tl.atomic_add(stop + 1, 1 - tl.atomic_add(stop, 0))
 
 
 def _beside_other_kernels():
-    """Until the fused calls have ended, a kernel has every thread of all SMs but a few, and NCCL wants the rest."""
-    stop, other, big = torch.ones(1, dtype=torch.int32, device="cuda"), dist.new_group(), torch.ones(1 << 20).cuda()
-    programs = 2 * torch.cuda.get_device_properties().multi_processor_count - 12
+    """Until the fused calls end, another kernel keeps our matmul off all SMs but 12, and NCCL wants those too."""
+    stop, other, big = torch.tensor([1, 0], device="cuda"), dist.new_group(), torch.ones(1 << 12, device="cuda")
+    programs = torch.cuda.get_device_properties().multi_processor_count - 12
 
     def calls():
         wrong, works = 0, []
@@ -80,7 +83,7 @@ def _beside_other_kernels():
                 wrong += exact.errors(operator, seed, 1024 + seed // 4, 1024)
         for work in works:
             work.wait()
-        stop.fill_(1)
+        stop[:1].fill_(1)
         return int(wrong)
 
     _hold[programs,](stop, num_warps=32)  # loading a kernel can wait for one that runs, so all are loaded first
@@ -88,12 +91,14 @@ def _beside_other_kernels():
     stop.zero_().item()
     with torch.cuda.stream(torch.cuda.Stream()):
         _hold[programs,](stop, num_warps=32)
-    return wrong + calls()
+    wrong += calls()
+    torch.cuda.synchronize()
+    return wrong, stop[1].item()
 
 
 @pytest.mark.gpu
 def test_calls_finish_while_other_kernels_hold_most_sms(ranks):
-    assert ranks(2, "cuda").run(_beside_other_kernels, timeout=100) == [0, 0]
+    assert ranks(2, "cuda").run(_beside_other_kernels, timeout=100) == [(0, 0)] * 2
 
 
 def _replay(replays):
@@ -152,6 +157,18 @@ def _reduce_overhead(replays):
 def test_reduce_overhead_replays_the_fused_operators(ranks):
     ranks(2, "cuda").close()  # so that the workspace is first made while PyTorch warms the graph up
     assert ranks(2, "cuda").run(_reduce_overhead, 1000) == [(0, [])] * 2
+
+
+def _after_a_subgroup():
+    pair = dist.new_group([0, 1])
+    wrong = exact.errors("matmul_all_reduce", group=pair) if dist.get_rank() < 2 else 0
+    return int(wrong + exact.errors("matmul_all_reduce", timeout_s=30.0))
+
+
+@pytest.mark.gpu
+def test_ranks_with_different_histories_of_workspaces_meet():
+    with Ranks(3, "cuda") as pool:
+        assert pool.run(_after_a_subgroup, timeout=100) == [0] * 3
 
 
 def _run_out_of_device_memory():

@@ -89,7 +89,11 @@ def _holdings():
     """Open files, shared mappings, unfinished collectives, the device's memory, and KiB of the host's."""
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4
-    on_device = torch.cuda.memory_allocated() if device().type == "cuda" else 0
+    # Each NCCL group leaves a kilobyte of its own behind. Our smallest allocation is 30 times that.
+    blocks = (
+        [block for part in torch.cuda.memory_snapshot() for block in part["blocks"]] if device().type == "cuda" else []
+    )
+    on_device = sum(block["size"] for block in blocks if block["state"] == "active_allocated" and block["size"] > 1024)
     shared = Path("/proc/self/maps").read_text().count(" /dev/shm/")
     return [len(os.listdir("/proc/self/fd")), shared, pending_work(), on_device], resident
 

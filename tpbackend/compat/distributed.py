@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch._ops import OpOverload
 
 c10d: Any = torch.ops._c10d_functional
+_rendezvous_so_far = 0
 
 
 def functional_form(target: object) -> Any:
@@ -64,10 +65,17 @@ def symmetric_empty(size: int, device: torch.device) -> torch.Tensor:
     return _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
 
 
+def rendezvous_turn() -> int:
+    """Ranks whose turns differ would never meet: before 2.16, torch counts for a process, not for a group."""
+    return _rendezvous_so_far if torch.__version__ < "2.16" else 0
+
+
 def symmetric_rendezvous(memory: torch.Tensor, group: dist.ProcessGroup) -> tuple[list[torch.Tensor], object]:
     """Each rank's `symmetric_empty` as this rank addresses it, and an object that keeps them mapped."""
     from torch.distributed import _symmetric_memory
 
+    global _rendezvous_so_far
+    _rendezvous_so_far += 1
     handle = _symmetric_memory.rendezvous(memory, group)
     return [handle.get_buffer(rank, memory.shape, torch.uint8) for rank in range(group.size())], (memory, handle)
 

@@ -5,9 +5,9 @@ import tempfile
 
 import torch
 
-from ..compat.distributed import symmetric_empty, symmetric_rendezvous
+from ..compat.distributed import rendezvous_turn, symmetric_empty, symmetric_rendezvous
 from ..triton_kernels.driver import has_nvlink
-from .agreement import Agreement
+from .agreement import Agreement, UnavailableError
 from .hosts import host_with
 from .memory import Memory
 
@@ -42,6 +42,8 @@ def _obstacle(device: torch.device, places: list[list[str]]) -> str | None:
 def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
     places = agreement.exchange([_host(), str(torch.cuda.get_device_properties(device).uuid)])
     agreement.require(_obstacle(device, places))
+    if len(set(agreement.exchange(rendezvous_turn()))) > 1:
+        raise UnavailableError("its ranks have set up unequal numbers of workspaces, which takes torch 2.16 or later")
     problem = None
     try:
         try:
