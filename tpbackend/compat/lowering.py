@@ -12,11 +12,16 @@ PLANNED = "tpbackend_planned"
 
 
 class _ListForCpp(ir._CollectiveKernel):
-    """Before torch 2.16, `cpp_wrapper` takes a list of one tensor for a tensor, and crashes. It skips a None."""
+    """Where `cpp_wrapper` calls through Python, torch 2.11 and 2.13 take a list of one tensor for a tensor.
+
+    That route skips a None among the outputs. The route through the dispatcher does not, and needs no help.
+    """
 
     def codegen(self, wrapper: Any) -> None:
         outputs = self.outputs
-        self.outputs = [*outputs, None]
+        dispatches = getattr(wrapper, "_compatible_with_cpp_boxed_dispatch", None)
+        if not (dispatches and dispatches(self.op_overload)):
+            self.outputs = [*outputs, None]
         try:
             super().codegen(wrapper)
         finally:
