@@ -359,6 +359,18 @@ def test_symbolic_sizes_fuse_and_compile_once(ranks):
     assert ranks(3).run(_changing_sizes) == [["fused"]] * 3
 
 
+def _equal_symbolic_sizes():
+    def program(x, w):
+        whole = gather(x, 2)
+        return whole.half().sin(), whole @ w
+
+    return check(program, randn(2, 2, 4), randn(12, 5), dynamic=True).outcomes
+
+
+def test_a_kept_tensor_may_have_two_equal_symbolic_sizes(ranks):
+    assert ranks(3).run(_equal_symbolic_sizes) == [["fused"]] * 3
+
+
 def _graph_after(program, mode, **passes):
     module = make_fx(program, tracing_mode=mode)(torch.ones(4, 6), torch.ones(5, 6))
     Pipeline(Options(passes, verify=True), discover())(module.graph)

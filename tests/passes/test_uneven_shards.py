@@ -123,17 +123,42 @@ def test_look_alike_is_left(ranks, program):
     assert ranks(3).run(_run, program) == [["left"]] * 3
 
 
-def _changing_lengths():
+def _two_linears():
+    """A function of a sequence that is sharded as a DTensor, and its mesh."""
     mesh = llama.mesh()
-    w, v = (distribute_tensor(randn(8, 8), mesh, [Shard(dim)]) for dim in (1, 0))
+    w, v = (distribute_tensor(randn(*shape), mesh, [Shard(dim)]) for shape, dim in (((8, 6), 1), ((6, 8), 0)))
 
     def program(x):
         return ((x.redistribute(mesh, [Replicate()]) @ w).sin() @ v).redistribute(mesh, [Shard(1)]).to_local()
 
+    return program, mesh
+
+
+def _empty_shard():
+    program, mesh = _two_linears()
+    x = distribute_tensor(randn(2, 4, 8), mesh, [Shard(1)]).requires_grad_()
+
+    def step(function):
+        out = function(x)
+        return llama.local([out, *torch.autograd.grad(out, x, x.to_local())])
+
+    with observed() as seen:
+        assert_equal(step(compile_program(program, strict=True, codegen="inductor")), step(program))
+    return seen.tally
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch cannot trace uneven shards")
+def test_backward_fuses_under_inductor_though_a_shard_is_empty(ranks):
+    assert ranks(3).run(_empty_shard) == [(4, 4)] * 3
+
+
+def _changing_lengths():
+    program, mesh = _two_linears()
     compiled = compile_program(program, dynamic=True, strict=True)
     with observed() as seen:
-        for length in (11, 13, 19):
-            x = distribute_tensor(randn(3, length, 8), mesh, [Shard(1)])
+        for length in (19, 21, 27):
+            x = distribute_tensor(randn(2, length, 8), mesh, [Shard(1)])
             assert_equal(compiled(x), program(x))
     return seen.tally
 

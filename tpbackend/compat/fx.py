@@ -74,6 +74,7 @@ def guarded_expression_of(size: int | torch.SymInt) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _in_quotients(expression: Any, remainders: frozenset[Any]) -> Any:
+    expression = expression.replace(FloorDiv, _floor_division)
     for symbol in expression.free_symbols:
         divisors = [int(each.args[1]) for each in remainders if each.args[0] == symbol and each.args[1].is_Integer]
         if (divisor := math.lcm(*divisors)) > 1:
@@ -81,6 +82,12 @@ def _in_quotients(expression: Any, remainders: frozenset[Any]) -> Any:
             expression = expression.xreplace({symbol: divisor * quotient})
             expression = expression.xreplace({quotient: FloorDiv(symbol, divisor)})
     return expression
+
+
+def _floor_division(dividend: Any, divisor: Any) -> Any:
+    """A view leaves `s**2 // s` where two of its sizes are equal."""
+    quotient, denominator = sympy.fraction(sympy.together(dividend / divisor))
+    return quotient if denominator == 1 else FloorDiv(dividend, divisor)
 
 
 def unless_empty(stride: Any) -> Any:
