@@ -32,7 +32,7 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("where", "codegen"),
-    [("cpu", "eager"), pytest.param("cuda", "inductor", marks=gpu)],
+    [pytest.param("cpu", "eager", marks=slow), pytest.param("cuda", "inductor", marks=gpu)],
 )
 @pytest.mark.parametrize(
     ("sequence", "buffer", "count"),

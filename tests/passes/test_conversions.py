@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from tests.support.programs import check, check_both, compile_program, gather, randn, reduce, scatter
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
-everywhere = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+everywhere = pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def quantise(x, dim=None, dtype=E4M3, limit=448.0):
