@@ -88,7 +88,7 @@ def _beside_other_kernels():
 
     _hold[programs,](stop, num_warps=32)  # loading a kernel can wait for one that runs, so all are loaded first
     wrong = calls()
-    stop.zero_().item()
+    stop.zero_().tolist()
     with torch.cuda.stream(torch.cuda.Stream()):
         _hold[programs,](stop, num_warps=32)
     wrong += calls()

@@ -4,10 +4,14 @@ A provider is a module with `provide(agreement, size, device) -> Memory`. All ra
 raises `UnavailableError` on all of them or on none.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,15 @@ class Memory:
     owner: object = None  # keeps the buffers mapped
 
 
-def lasting_bytes(size: int, device: torch.device) -> torch.Tensor:
-    """Memory that outlives the call. Under `mode="reduce-overhead"`, this thread's comes from the graphs' pool."""
+def lastingly(make: Callable[[], T], device: torch.device) -> T:
+    """Make what outlives the call. Under `mode="reduce-overhead"`, this thread's memory comes from the graphs' pool."""
     if device.type != "cuda":
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    with ThreadPoolExecutor(1) as other_thread:
-        memory = other_thread.submit(lambda: torch.empty(size, dtype=torch.uint8, device=device)).result()
-    torch.cuda.synchronize(device)  # it comes from the default stream, whose kernels may still be using it
-    return memory
+        return make()
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as other_thread:
+        made = other_thread.submit(make).result()
+    torch.cuda.synchronize(device)  # the memory comes from the default stream, whose kernels may still be using it
+    return made
+
+
+def lasting_bytes(size: int, device: torch.device) -> torch.Tensor:
+    return lastingly(lambda: torch.empty(size, dtype=torch.uint8, device=device), device)

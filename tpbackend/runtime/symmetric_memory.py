@@ -9,7 +9,7 @@ from ..compat.distributed import rendezvous_turn, symmetric_empty, symmetric_ren
 from ..triton_kernels.driver import has_nvlink
 from .agreement import Agreement, UnavailableError
 from .hosts import host_with
-from .memory import Memory
+from .memory import Memory, lastingly
 
 
 def _host() -> str:
@@ -55,7 +55,7 @@ def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
         problem = f"cannot allocate {size:,} bytes of symmetric memory ({str(error).splitlines()[0]})"
     agreement.require(problem)
     try:
-        buffers, owner = symmetric_rendezvous(own, agreement.group)
+        buffers, owner = lastingly(lambda: symmetric_rendezvous(own, agreement.group), device)
     except RuntimeError as error:
         problem = f"cannot map its peers' symmetric memory ({str(error).splitlines()[0]})"
     agreement.require(problem)
