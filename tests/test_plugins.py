@@ -89,6 +89,32 @@ def test_pass_that_breaks_the_graph_is_named(plugin, body, message):
         compile_program(lambda x: gather(x).sin())(randn(4))
 
 
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("tpbackend.graph.replace(find('wait'), find('wait').args[0])", "is never waited for"),
+        ("find('sin').append(find('wait'))", "before it has been defined"),
+        ("find('sin').args = (find('arg'),)", "the graph returns"),
+        ("find('sin').target = torch.ops.aten.mm.default", "cannot run on its arguments"),
+    ],
+)
+def test_plugin_that_breaks_the_graph_is_named_without_verify(plugin, body, message):
+    plugin("faulty", pass_source("vandal", "SCHEDULE", FIND + body))
+    with pytest.raises(Exception, match=f"pass 'vandal' of package 'faulty' broke .*{message}"):
+        compile_program(lambda x: gather(x).sin(), verify=False)(randn(4))
+
+
+def test_plugin_need_not_give_its_nodes_fake_values_without_verify(plugin):
+    body = "with graph.inserting_before(find('all_gather')):\n"
+    body += "    find('all_gather').update_arg(0, graph.call_function(torch.ops.aten.neg.default, (find('arg'),)))"
+    plugin("plain_fx", pass_source("negate", "NORMALIZE", FIND + body))
+    x, w = randn(4, 4), randn(4, 4)
+    with observed() as compiled:
+        result = compile_program(lambda x, w: gather(x) @ w, verify=False)(x, w)
+    assert compiled.outcomes == ["fused"]
+    torch.testing.assert_close(result, -x.repeat(3, 1) @ w)
+
+
 # A plugin that knows only plain products, and replaces them with operators of its own.
 PLAIN_FUSIONS = """
 from tpbackend.graph import Kind, Refusal, collectives, emit, prove_consumers, prove_producers, replace

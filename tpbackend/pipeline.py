@@ -15,7 +15,7 @@ from .graph.collectives import WAIT, Kind, collectives
 from .graph.editing import copy_shared_inputs
 from .graph.matmuls import beside_matmul
 from .graph.padding import fill_empty_pads
-from .graph.verifier import Verifier
+from .graph.verifier import QuickVerifier, Verifier
 from .hooks import Stage
 from .options import Options
 from .plugins import Found, source_digest
@@ -92,12 +92,13 @@ class Pipeline:
     def _apply(self, found: Found, graph: fx.Graph, phase: str, ledger: Ledger, verifier: Verifier | None) -> None:
         rewrite, start = found.rewrite, time.perf_counter()
         culprit = f"pass {rewrite.name!r} of package {found.origin!r}"
+        checker = verifier or (QuickVerifier(graph) if found.origin != "tpbackend" else None)
         try:
             rewrite.apply(graph, Context(self.options, phase, self._functional_for(), rewrite.name, ledger))
         except Exception as error:
             raise RuntimeError(f"{culprit} failed on the {phase} graph: {error!r}") from error
         log.debug("%s took %.1f ms on the %s graph", rewrite.name, (time.perf_counter() - start) * 1000, phase)
-        if verifier and (faults := verifier.new_faults(functional=rewrite.stage < Stage.MUTATE)):
+        if checker and (faults := checker.new_faults(functional=rewrite.stage < Stage.MUTATE)):
             raise RuntimeError(f"{culprit} broke the {phase} graph: {'; '.join(faults)}")
 
 
