@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
@@ -63,6 +64,9 @@ def _float8_over_gloo():
         yield
 
 
+# Otherwise Inductor drops some roundings to bfloat16, and which ones depends on the graph. In float8 each can move a
+# number by a whole step.
+@torch._inductor.config.patch(emulate_precision_casts=True)
 def _train(recipe, own_styles, codegen):
     model = _model(recipe, own_styles)
     torch.manual_seed(dist.get_rank())
