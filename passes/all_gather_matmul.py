@@ -35,8 +35,8 @@ class AllGatherMatmul:
         everything = set(graph.nodes)
         for gather in collectives(graph, Kind.ALL_GATHER):
             _fuse_consumers(gather, context, rows_only=everything)
-        reduced = _reduced_matmuls(graph, context)
         gathers = collectives(graph, Kind.ALL_GATHER)
+        reduced = _reduced_matmuls(graph, context) if gathers else set()
         refusals = {gather: _fuse_consumers(gather, context, rows_only=reduced) for gather in gathers}
         for gather in collectives(graph, Kind.ALL_GATHER):
             match prove_gathered_product(gather, spare=reduced):

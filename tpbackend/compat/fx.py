@@ -107,7 +107,8 @@ def depends_on_data(tensor: torch.Tensor) -> bool:
 def evaluate(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], graph: fx.Graph) -> Any:
     """The fake value of a call whose arguments may be nodes."""
     args, kwargs = fx.map_arg((tuple(args), dict(kwargs)), lambda node: node.meta["val"])
-    mode = detect_fake_mode((args, kwargs)) or detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+    modes = (detect_fake_mode([node.meta.get("val")]) for node in graph.nodes)
+    mode = detect_fake_mode((args, kwargs)) or next(filter(None, modes), None)
     assert mode is not None, "the graph has no fake values"
     with mode, enable_python_dispatcher(), torch.no_grad():
         return target(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -54,17 +55,26 @@ def erase_unused(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     return kept
 
 
-def _symbol_sources(graph: fx.Graph) -> dict[Size, tuple[fx.Node, int | None]]:
-    sources: dict[Size, tuple[fx.Node, int | None]] = {}
-    for node in graph.find_nodes(op="placeholder"):
-        value = node.meta.get("val")
-        if isinstance(value, torch.SymInt):
-            sources[size_of(value)] = sources[expression_of(value)] = (node, None)
-        elif isinstance(value, torch.Tensor):
-            for dim, size in enumerate(value.shape):
-                sources.setdefault(size_of(size), (node, dim))
-                sources.setdefault(expression_of(size), (node, dim))
-    return sources
+# For each graph: its number of inputs, and which of them, or which dimension of one, has each symbolic size.
+_sources: weakref.WeakKeyDictionary[fx.Graph, tuple[int, dict[Size, tuple[int, int | None]]]]
+_sources = weakref.WeakKeyDictionary()
+
+
+def _source_of(graph: fx.Graph, size: Size) -> tuple[fx.Node, int | None] | None:
+    inputs = graph.find_nodes(op="placeholder", sort=False)
+    if _sources.get(graph, (-1,))[0] != len(inputs):
+        found: dict[Size, tuple[int, int | None]] = {}
+        for index, node in enumerate(inputs):
+            value = node.meta.get("val")
+            if isinstance(value, torch.SymInt):
+                found[size_of(value)] = found[expression_of(value)] = (index, None)
+            elif isinstance(value, torch.Tensor):
+                for dim, length in enumerate(value.shape):
+                    found.setdefault(size_of(length), (index, dim))
+                    found.setdefault(expression_of(length), (index, dim))
+        _sources[graph] = (len(inputs), found)
+    source = _sources[graph][1].get(size)
+    return source and (inputs[source[0]], source[1])
 
 
 def _terms(size: Size) -> tuple[Callable[[Any, Any], Any], Sequence[Size]] | None:
@@ -78,10 +88,9 @@ def _terms(size: Size) -> tuple[Callable[[Any, Any], Any], Sequence[Size]] | Non
 def can_emit_sizes(graph: fx.Graph, sizes: Iterable[Size]) -> bool:
     """Whether these sizes can be computed from the graph's inputs."""
     pending = [size for size in sizes if not isinstance(size, int)]
-    sources = _symbol_sources(graph) if pending else {}
     while pending:
         size = pending.pop()
-        if not size.is_Integer and size not in sources:
+        if not size.is_Integer and _source_of(graph, size) is None:
             if (step := _terms(size)) is None:
                 return False
             pending.extend(step[1])
@@ -96,7 +105,7 @@ def has_known_size(node: fx.Node) -> bool:
 def emit_size(before: fx.Node, size: Size) -> int | fx.Node:
     if isinstance(size, int | sympy.Integer):
         return int(size)
-    if (source := _symbol_sources(before.graph).get(size)) is not None:
+    if (source := _source_of(before.graph, size)) is not None:
         return source[0] if source[1] is None else emit(before, aten.sym_size.int, *source)
     step = _terms(size)
     assert step is not None, "a proof checks its sizes with can_emit_sizes"

@@ -1,5 +1,6 @@
 """Exact arithmetic on sizes that may be symbolic. It proves by algebra alone, so it never adds a guard."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -17,6 +18,11 @@ Size: TypeAlias = Any
 def normal(size: Size) -> Size:
     if isinstance(size, int):
         return size
+    return _expanded(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expanded(size: Size) -> Size:
     size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
@@ -47,6 +53,11 @@ def divide(a: Size, b: Size) -> Size | None:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return None if a % b else a // b
+    return _quotient(a, b)
+
+
+@functools.lru_cache(maxsize=4096)
+def _quotient(a: Size, b: Size) -> Size | None:
     numerator, denominator = sympy.fraction(sympy.together(sympy.cancel(sympy.sympify(a) / b)))
     return normal(numerator) if denominator == 1 else None
 
