@@ -19,7 +19,7 @@ demo: $(DEMO)/ready
 test: $(TEST)/ready
 	$(TEST)/bin/python -m pytest -m "not slow" $(ARGS)
 
-test-slow: $(TEST)/ready
+test-slow: $(TEST)/frameworks
 	$(TEST)/bin/python -m pytest -m slow $(ARGS)
 
 lint: $(TEST)/ready
@@ -33,6 +33,10 @@ bench: $(BENCH)/ready
 $(UV):
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv
+
+$(TEST)/frameworks: $(TEST)/ready
+	$(UV) pip install --quiet --python $(@D) "torch==$(TORCH).*" --editable ".[test,frameworks]"
+	touch $@
 
 # The part of the folder's name before the dash is the extra to install.
 .venvs/%-torch$(TORCH)/ready: pyproject.toml | $(UV)
