@@ -1,5 +1,6 @@
 """Ranks whose graphs, options or speed of compiling differ get eager's result, or an error that says what differs."""
 
+import os
 import time
 from unittest import mock
 
@@ -74,6 +75,20 @@ def test_new_graph_on_one_rank_meets_an_old_one_on_another(ranks, where, kernels
     assert ranks(2, where).run(_compile_again_alone, kernels) == [(1, 0)] * 2
 
 
+def _alternate_two_models():
+    (gather, scatter, reduce), x, w = _collectives(), randn(6, 8), randn(8, 8)
+    models = [lambda x: scatter(gather(x) @ w @ w.T), lambda x: reduce(x @ w)]
+    compiled = [compile_program(model, strict=True) for model in models]
+    for index in (0, 1, 1, 0, 1):
+        x, expected = compiled[index](x), models[index](x)
+        assert_equal(x, expected)
+    return _fused_and_plain(lambda: [model(x) for model in compiled])
+
+
+def test_two_compiled_models_share_a_group(ranks):
+    assert ranks(2).run(_alternate_two_models) == [(3, 0)] * 2
+
+
 def _switch_a_pass_off():
     (gather, _, _), x, w = _collectives(), randn(6, 8), randn(8, 8)
     options = {"passes": {"all_gather_matmul": False}} if dist.get_rank() else {}
@@ -125,7 +140,7 @@ def _share_a_cache(folder):
         return scatter(gather(x) @ w @ w.T)
 
     def slowly(*arguments):
-        time.sleep(3)
+        time.sleep(float(os.environ.get("SLOW_COMPILE_S", 3)))
         apply(*arguments)
 
     apply, hits = Pipeline.__call__, []

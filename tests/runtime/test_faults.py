@@ -1,6 +1,10 @@
 """Every wait is bounded, and its error names the call and the rank."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.support.operators import gather_matmul, matmul_scatter
@@ -66,6 +70,21 @@ def test_disagreement_at_first_use_shows_both_calls(ranks):
     for message, _ in ranks(2).run(_disagree, "all_gather_matmul", "aten", False):
         assert "[1, 6, 8]" in message
         assert "[1, 8, 8]" in message
+
+
+def _differ_in(what):
+    group, other = dist.new_group(), dist.get_rank() == 1
+    if what == "kernels":
+        return _error("all_gather_matmul", group, "triton" if other else "aten", timeout_s=60.0)
+    _call("all_gather_matmul", group, "aten", timeout_s=60.0)
+    with mock.patch(f"{__name__}.randn", partial(randn, dtype=torch.float16 if other else torch.bfloat16)):
+        return _error("all_gather_matmul", group, "aten", timeout_s=60.0)
+
+
+@pytest.mark.parametrize(("what", "words"), [("dtype", (".float16", ".bfloat16")), ("kernels", ("Host", "Kernel"))])
+def test_other_differences_are_named(ranks, what, words):
+    for message in ranks(2).run(_differ_in, what):
+        assert all(word in message for word in words)
 
 
 def _grow_alone(kernels):

@@ -117,6 +117,22 @@ def test_nothing_grows_over_ten_thousand_steps(ranks):
         assert later - resident < 1024
 
 
+@pytest.mark.gpu
+def test_nothing_grows_on_the_gpu_over_ten_thousand_steps(fake_group):
+    x, w = torch.ones(8, 16, device="cuda"), torch.ones(16, 16, device="cuda")
+    step, samples = compile_program(lambda x, w: scatter(gather(x) @ w @ w.T)), []
+    with mock.patch(f"{__name__}.device", return_value=x.device):
+        for count in (100, 10_000):
+            for _ in range(count):
+                result = step(x, w)
+            assert result.unique().item() == 3 * 16 * 16
+            ((workspace,),) = (holding.workspaces for holding in groups._holdings[dist.group.WORLD].values())
+            samples.append((_holdings(), len(workspace._graphs)))
+    ((before, resident), plans), ((after, later), later_plans) = samples
+    assert (after, later_plans) == (before, plans)
+    assert later - resident < 1024
+
+
 def _remake(folder, kernels, lives):
     """Each life has the same store and the same name. In the second, a rank never comes."""
     rank, size, backend, samples = dist.get_rank(), dist.get_world_size(), dist.get_backend(), []

@@ -97,6 +97,23 @@ def test_flags_have_system_scope_and_tma_is_fenced(hopper_ptx):
     assert [release.index("bar.sync") < release.index("st.release.sys") for release in releases] == [True, True]
 
 
+@pytest.mark.versions
+def test_counters_and_the_copy_engine_are_ordered_at_their_scopes(hopper_ptx):
+    for kernel in ("gather_rows", "gather_matmul", "sum_pulled"):
+        assert "atom.global.gpu.acq_rel.add" in hopper_ptx[kernel]
+    assert "atom.global.gpu.release.add" in hopper_ptx["gather_rows"]
+    assert "ld.acquire.gpu" in hopper_ptx["gather_matmul"]
+    scatter_matmul = hopper_ptx["scatter_matmul"]
+    steps = ("ld.acquire.sys", "fence.proxy.async.global", "cp.async.bulk.tensor.2d.global")
+    assert sorted(steps, key=scatter_matmul.index) == list(steps)
+    planned = launches(H100, tuning.candidates(H100, 2)[3], torch.bfloat16, 1, by_engine=True)
+    _, gather_matmul, push, total = (launch.compile(90).asm["ptx"] for launch in planned)
+    assert "ld.acquire.sys" in gather_matmul
+    assert "ld.acquire.gpu" not in gather_matmul
+    assert push.index("cp.async.bulk.wait_group 0") < push.index("red.release.sys")
+    assert total.index("st.release.sys") < total.rindex("ld.acquire.sys") < total.index("ld.global.cg")
+
+
 def test_new_sizes_compile_no_new_kernel():
     def hashes(rows):
         planned = launches(H100, tuning.candidates(H100, 2)[0], torch.bfloat16, transposed=False, rows=rows)
