@@ -7,6 +7,7 @@ from ..compat.distributed import resolve_group
 from .collectives import Collective
 from .editing import drop_waits, emit_parts, is_dense, laid_out_like, rearrange, replace
 from .index_map import IndexMap
+from .layouts import state_layout
 from .refusals import Refusal, refuse_reduction
 from .sizes import shape_of
 from .sums import Partial, prove_partial
@@ -24,6 +25,7 @@ class ReducedProduct:
         partial, reduce = self.partial, self.partial.collective
         arguments = (*partial.terms(), *partial.epilogue(), reduce.reduction)
         total, *kept = emit_parts(partial.place, operator, *arguments, kernels, timeout_s, self.ranks, reduce.group)
+        state_layout(total, partial.held.map.flat)
         at = reduce.node
         result = rearrange(at, total, IndexMap.identity(shape_of(total)).flat, partial.held.map.flat, shape_of(at))
         drop_waits(at)

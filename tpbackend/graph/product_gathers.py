@@ -12,6 +12,7 @@ from .collectives import Collective
 from .editing import emit_parts, is_dense
 from .gathers import holds_rank, serve_readers
 from .index_map import Factor, IndexMap, merged
+from .layouts import state_layout
 from .matmuls import matmuls_before
 from .refusals import Refusal, describe
 from .sizes import Size, count_of, product
@@ -35,6 +36,7 @@ class GatheredProduct:
         arguments = (*partial.terms(), *partial.epilogue(), self.joined is not None)
         settings = (kernels, timeout_s, partial.collective.ranks, partial.collective.group)
         whole, *kept = emit_parts(partial.place, operator, *arguments, *settings)
+        state_layout(whole, partial.held.map.flat)
         order = self.maps[self.joined].flat if self.joined else IndexMap.identity([count_of(root)]).flat
         serve_readers(self.chain, self.maps, self.joined or root, whole, order)
         partial.remove(kept)

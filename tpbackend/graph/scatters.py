@@ -9,6 +9,7 @@ from torch import fx
 from .collectives import Collective
 from .editing import can_emit_sizes, drop_waits, emit_parts, emit_size, laid_out_like, rearrange, replace, reshape
 from .index_map import Axis, Factor, IndexMap, dense_order, length, merged
+from .layouts import state_layout
 from .matmuls import Matmul
 from .refusals import Refusal, refuse_reduction
 from .sizes import Size, divide, product, shape_of
@@ -50,7 +51,9 @@ class Producers:
         inner = emit_size(at, divide(self.partial.held.shape[0], product((self.outer, self.scatter.ranks))))
         arguments = ([self._grouped(left) for left in lefts], rights, *self.partial.epilogue(), inner)
         settings = (kernels, timeout_s, self.scatter.ranks, self.scatter.group)
-        self.replace_scatter(*emit_parts(at, operator, *arguments, self.scatter.reduction, *settings))
+        rows, *kept = emit_parts(at, operator, *arguments, self.scatter.reduction, *settings)
+        state_layout(rows, self.result)
+        self.replace_scatter(rows, *kept)
 
 
 def prove_producers(scatter: Collective, *, general: bool = False) -> Producers | Refusal:

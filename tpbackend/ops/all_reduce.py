@@ -12,6 +12,7 @@ from ..runtime.groups import workspace_for
 from ..triton_kernels.collect import Problem, matmul_collect
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import matmul_tile
+from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
@@ -45,6 +46,7 @@ def _run(
     group: str,
     *,
     twins: int = 0,
+    layout: Layout = (),
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
@@ -53,9 +55,11 @@ def _run(
 
     def collective(product: torch.Tensor) -> torch.Tensor:
         total = product.clone() if keep else product
-        return total if ranks == 1 or m * n == 0 else c10d.wait_tensor(c10d.all_reduce_(total, reduction, group))
+        if ranks == 1 or m * n == 0:
+            return total
+        return restored(c10d.wait_tensor(c10d.all_reduce_(permuted(total, layout), reduction, group)), layout)
 
-    call = f"matmul_all_reduce ({reduction}) of {[m, n]} {dtype} {place(group, twins)}"
+    call = f"matmul_all_reduce ({reduction}) of {[m, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:

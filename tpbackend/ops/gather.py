@@ -22,6 +22,7 @@ from ..triton_kernels.contraction import all_gather_contract
 from ..triton_kernels.operands import MAX_OPERANDS
 from ..triton_kernels.products import multiply
 from ..triton_kernels.state import Call, Need
+from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, EPILOGUE_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 
 Result = tuple[torch.Tensor, list[torch.Tensor]]
@@ -31,11 +32,13 @@ def _term(form: str, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torc
     return (weight, gathered) if form == "W @ G" else (gathered.T if form == "G.T @ W" else gathered, weight)
 
 
-def _plainly(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
+def _plainly(shard: torch.Tensor, ranks: int, group: str, layout: Layout) -> torch.Tensor:
     outer, inner, k = shard.shape
     # gloo gathers float8 only as bytes.
     sent = shard.view(torch.uint8) if shard.itemsize == 1 else shard
-    shards = sent.clone() if ranks == 1 else distributed.all_gather(sent, ranks, group)
+    shards = (
+        sent.clone() if ranks == 1 else permuted(distributed.all_gather(restored(sent, layout), ranks, group), layout)
+    )
     return shards.view(ranks, outer, inner, k).transpose(0, 1).reshape(outer * ranks * inner, k).view(shard.dtype)
 
 
@@ -72,10 +75,12 @@ def _run(
     group: str,
     *,
     twins: int = 0,
+    layout: Layout = (),
     site: str = "",
 ) -> list[torch.Tensor]:
     epilogues = [epilogue_of(epilogue, dtype, fast_accumulation, index) for index in range(len(weights))]
-    call = f"all_gather_matmul of {list(shard.shape)} {shard.dtype}{recipe and f' ({recipe})'} {place(group, twins)}"
+    sent = f"{list(shard.shape)} {shard.dtype}{recipe and f' ({recipe})'}{layout_text(layout)}"
+    call = f"all_gather_matmul of {sent} {place(group, twins)}"
     gathered: torch.Tensor | None = None
     products: list[torch.Tensor] = []
     settings = (call, timeout_s, (site, shard.nbytes) if site else None)
@@ -92,7 +97,7 @@ def _run(
     ):
         gathered = _on_host(host, shard, sign(call), timeout_s)
     if gathered is None:
-        gathered = _plainly(shard, ranks, group)
+        gathered = _plainly(shard, ranks, group, layout)
     for index in range(len(products), len(weights)):  # those that no kernel has taken
         products.append(multiply([_term(form, gathered, weights[index])], epilogues[index]))
     return [*products, gathered.contiguous()] if keep else products

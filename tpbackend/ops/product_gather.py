@@ -8,6 +8,7 @@ import torch
 from ..compat import distributed
 from ..triton_kernels.collect import Problem
 from .all_reduce import collect_in_triton
+from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial
 
@@ -26,6 +27,7 @@ def _run(
     group: str,
     *,
     twins: int = 0,
+    layout: Layout = (),
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
@@ -33,10 +35,10 @@ def _run(
     def collective(product: torch.Tensor) -> torch.Tensor:
         if ranks == 1 or m * n == 0:
             return torch.cat([product] * ranks, int(side_by_side))
-        stacked = distributed.all_gather(product, ranks, group)
+        stacked = restored(distributed.all_gather(permuted(product, layout), ranks, group), layout)
         return torch.cat(stacked.chunk(ranks), 1) if side_by_side else stacked
 
-    call = f"matmul_all_gather of {[m, n]} {dtype} {place(group, twins)}"
+    call = f"matmul_all_gather of {[m, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:

@@ -12,6 +12,7 @@ from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import Problem, matmul_reduce_scatter, matmul_tile
+from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
@@ -32,7 +33,7 @@ def _in_triton(
 
 
 def _scatter(
-    partial: Partial, problem: Problem, kernels: str, timeout_s: float, group: str, twins: int
+    partial: Partial, problem: Problem, kernels: str, timeout_s: float, group: str, twins: int, layout: Layout
 ) -> list[torch.Tensor]:
     outer, ranks, inner, n, dtype, average = problem
     reduction = "avg" if average else "sum"
@@ -44,9 +45,11 @@ def _scatter(
         dealt = product.view(problem.shape).transpose(0, 1)
         if ranks == 1 or dealt.numel() == 0:
             return dealt[0].clone()
-        return distributed.reduce_scatter(dealt, reduction, ranks, group)
+        return restored(distributed.reduce_scatter(permuted(dealt, layout), reduction, ranks, group), layout)
 
-    call = f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {dtype} {place(group, twins)}"
+    call = (
+        f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
+    )
     results = None
     match outer * inner * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
@@ -78,6 +81,7 @@ def _run(
     group: str,
     *,
     twins: int = 0,
+    layout: Layout = (),
 ) -> list[torch.Tensor]:
     (outer, length, _), n, full = inputs[0].shape, weights[0].shape[1], ranks * inner
     if length > full:
@@ -89,7 +93,7 @@ def _run(
         epilogue = [x if x is None or len(x) == 1 else _padded(x, outer, length, full) for x in epilogue]
     partial = Partial(list(zip(lefts, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     problem = Problem(outer, ranks, inner, n, dtype, average=reduction == "avg")
-    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins)
+    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout)
     result = result.view(outer, inner, n)
     if length != full:
         # A bias, or an infinite weight, leaves something in the padding.

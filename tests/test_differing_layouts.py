@@ -1,0 +1,105 @@
+"""Ranks that arrange equal shapes differently around one collective get eager's result or an error."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.programs import assert_equal, c10d, compile_program, observed, randn, wait
+from tpbackend.runtime.faults import PeerError
+
+
+def _programs(name):
+    """For each case, what rank 0 and what rank 1 compute from two square matrices."""
+    group = dist.new_group().group_name
+
+    def gather(x, dim=0):
+        whole = wait(c10d.all_gather_into_tensor(x.contiguous(), 2, group))
+        return torch.cat(whole.chunk(2), 1) if dim else whole
+
+    def scatter(x):
+        return wait(c10d.reduce_scatter_tensor(x.contiguous(), "sum", 2, group))
+
+    def reduce(x):
+        return wait(c10d.all_reduce(x.contiguous(), "sum", group))
+
+    def shuffled(x, parts):
+        return x.unflatten(1, (parts, -1)).mT.flatten(1)
+
+    return {
+        "all-reduce": (lambda x, w: reduce(x @ w), lambda x, w: reduce((x @ w).T)),
+        "all-reduce in other parts": (lambda x, w: reduce(shuffled(x @ w, 2)), lambda x, w: reduce(shuffled(x @ w, 3))),
+        "scatter": (lambda x, w: scatter(x @ w), lambda x, w: scatter(shuffled(x @ w, 2))),
+        "gathered product": (lambda x, w: gather(x @ w), lambda x, w: gather((x @ w).T)),
+        "gather": (lambda x, w: gather(x) @ w, lambda x, w: gather(x, 1).T @ w),
+        "scatter of a transpose": (lambda x, w: scatter(x @ w), lambda x, w: scatter((x @ w).T)),
+        "scatter of a transposed product": (lambda x, w: scatter(x @ w), lambda x, w: scatter(w.T @ x.T)),
+        "products side by side": (lambda x, w: gather(x @ w), lambda x, w: gather(x @ w, 1)),
+        "gather on the other side": (lambda x, w: gather(x) @ w, lambda x, w: w @ gather(x).T),
+        "contracted gather": (lambda x, w: gather(x) @ w, lambda x, w: gather(x).T @ torch.cat([w, w])),
+    }[name]
+
+
+CLASHING = ["all-reduce", "all-reduce in other parts", "scatter", "gathered product", "gather"]
+HARMLESS = [
+    "scatter of a transpose",
+    "scatter of a transposed product",
+    "products side by side",
+    "gather on the other side",
+    "contracted gather",
+]
+
+
+def _compare(program, **options):
+    x, w = randn(6, 6), randn(6, 6)
+    expected = program(x, w)
+    with observed() as seen:
+        assert_equal(compile_program(program, timeout_s=60, **options)(x, w), expected)
+    return seen.outcomes
+
+
+def _differ(name, kernels):
+    try:
+        return _compare(_programs(name)[dist.get_rank()], kernels=kernels)
+    except PeerError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("name", CLASHING)
+def test_ranks_that_share_a_workspace_name_the_layout(ranks, name):
+    for message in ranks(2).run(_differ, name, "aten"):
+        assert "and permuted by" in message
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+@pytest.mark.parametrize("name", HARMLESS)
+def test_ranks_that_send_in_the_same_order_fuse(ranks, name, kernels):
+    assert ranks(2).run(_differ, name, kernels) == [["fused"]] * 2
+
+
+def _without_a_workspace(name):
+    with mock.patch("tpbackend.runtime.groups.MAX_SLOT_BYTES", 0):
+        return _differ(name, "aten")
+
+
+@pytest.mark.parametrize("name", CLASHING)
+def test_ranks_without_a_workspace_send_what_eager_does(ranks, name):
+    assert ranks(2).run(_without_a_workspace, name) == [["fused"]] * 2
+
+
+def _symbolic_on_one_rank(options):
+    parts = [_programs(name)[1] for name in ("all-reduce", "gathered product", "gather", "gather on the other side")]
+    return _compare(lambda x, w: [part(x, w) for part in parts], dynamic=dist.get_rank() == 0, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="eager"),
+        pytest.param({"codegen": "inductor"}, id="inductor", marks=[pytest.mark.slow, pytest.mark.versions]),
+        pytest.param({"codegen": "inductor", "cpp_wrapper": True}, id="cpp_wrapper", marks=pytest.mark.slow),
+    ],
+)
+def test_symbolic_layout_equals_a_static_one(ranks, options):
+    assert ranks(2).run(_symbolic_on_one_rank, options) == [["fused"] * 4] * 2

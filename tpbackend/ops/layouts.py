@@ -1,0 +1,34 @@
+"""A call's `layout`: how the tensor that an operator sends differs from the one that its collective would have sent.
+
+It is a shape followed by a permutation of it, or empty if the two are in the same order. It leads from a product to a
+collective's input, or from a gather's input to a shard. Ranks that share a workspace compare their layouts. The others
+cannot, so they send what the collective would have.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+Layout = Sequence[int]
+
+
+def _parts(layout: Layout) -> tuple[list[int], list[int]]:
+    return list(layout[: len(layout) // 2]), list(layout[len(layout) // 2 :])
+
+
+def layout_text(layout: Layout) -> str:
+    return ", seen as {} and permuted by {},".format(*_parts(layout)) if layout else ""
+
+
+def permuted(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """In the same shape. A tensor that is larger than the layout holds one stretch for each rank."""
+    if not layout:
+        return tensor
+    shape, dims = _parts(layout)
+    return tensor.reshape(-1, *shape).permute(0, *(dim + 1 for dim in dims)).contiguous().view(tensor.shape)
+
+
+def restored(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The inverse of `permuted`."""
+    shape, dims = _parts(layout)
+    return permuted(tensor, [*(shape[dim] for dim in dims), *map(dims.index, range(len(dims)))])
