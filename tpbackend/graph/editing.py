@@ -3,7 +3,7 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -23,9 +23,17 @@ aten = torch.ops.aten
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
+def fake_value(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], graph: fx.Graph) -> Any:
+    """Where a size such as `s // 2` is now 1, PyTorch's reshape may move it to another axis. This puts it back."""
+    value = evaluate(target, args, kwargs, graph)
+    if target is aten.reshape.default and (asked := [*map(size_of, args[1])]) != [*map(size_of, value.shape)]:
+        return value if -1 in asked else evaluate(aten.as_strided.default, (value, args[1], value.stride()), {}, graph)
+    return value
+
+
 def emit(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Add a call just before a node, and attribute it to the same source line."""
-    value = evaluate(target, args, kwargs, before.graph)
+    value = fake_value(target, args, kwargs, before.graph)
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({key: before.meta[key] for key in _PROVENANCE if key in before.meta}, val=value)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fx import depends_on_data, evaluate, schema_of, tags_of
+from ..compat.fx import depends_on_data, schema_of, tags_of
 from .aliases import mutates, views_of
 from .collectives import WAIT, WAIT_MANY, collectives
+from .editing import fake_value
 from .sizes import size_of
 from .waits import readers
 
@@ -33,7 +34,7 @@ def _values_follow_from_arguments(graph: fx.Graph) -> Iterator[str]:
             yield f"{node.name} has no fake value; add nodes with tpbackend.graph.emit"
         elif _DATA_DEPENDENT.isdisjoint(tags_of(node)):
             try:
-                actual = _summary(evaluate(node.target, node.args, node.kwargs, graph))
+                actual = _summary(fake_value(node.target, node.args, node.kwargs, graph))
             except Exception as error:
                 yield f"{node.name} cannot run on its arguments: {error}"
                 continue
@@ -117,7 +118,7 @@ class QuickVerifier:
                 continue
             if all("val" in source.meta for source in node.all_input_nodes):
                 try:
-                    value = evaluate(node.target, node.args, node.kwargs, self.graph)
+                    value = fake_value(node.target, node.args, node.kwargs, self.graph)
                 except Exception as error:
                     if (schema := schema_of(node)) and not schema.name.startswith(("aten::", "_c10d_functional::")):
                         continue  # the plugin's own operator need not have a fake kernel
