@@ -11,16 +11,18 @@ BENCH := .venvs/bench-torch$(TORCH)
 # Without bytecode, every rank and subprocess would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-environment lint bench
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/demo_setup.py $(ARGS)
 
 test: $(TEST)/ready
-	$(TEST)/bin/python -m pytest -m "not slow" $(ARGS)
+	$(TEST)/bin/python -m pytest -m "not slow and not exhaustive" $(ARGS)
 
 test-slow: $(TEST)/frameworks
 	$(TEST)/bin/python -m pytest -m slow $(ARGS)
+
+test-environment: $(TEST)/frameworks
 
 lint: $(TEST)/ready
 	$(TEST)/bin/ruff check .

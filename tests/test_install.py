@@ -55,7 +55,7 @@ def test_wheel_holds_every_module_once_under_one_name(wheel):
 def test_wheel_puts_no_ceiling_on_torch_or_triton(wheel):
     archive = zipfile.ZipFile(wheel)
     metadata = archive.read(next(name for name in archive.namelist() if name.endswith("METADATA"))).decode()
-    assert re.findall(r"Requires-Dist: ((?:torch|triton).*)", metadata) == ["torch>=2.11", "triton>=3.6"]
+    assert re.findall(r"Requires-Dist: ((?:torch|triton)\b.*)", metadata) == ["torch>=2.11", "triton>=3.6"]
 
 
 MAIN_JOB = """

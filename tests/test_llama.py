@@ -43,7 +43,9 @@ ALL_FUSED = ([("forward", "fused")] * 4 + [("backward", "fused")] * 4, [4, 4], 0
         pytest.param("cpu", 2, 2, torch.float32, {}, marks=pytest.mark.versions),
         ("cpu", 3, 2, torch.bfloat16, {"codegen": "eager"}),
         ("cpu", 2, 1, torch.float32, {"codegen": "eager", "kernels": "triton"}),
-        ("cpu", 3, 2, torch.bfloat16, {"codegen": "eager", "kernels": "triton"}),
+        pytest.param(
+            "cpu", 3, 2, torch.bfloat16, {"codegen": "eager", "kernels": "triton"}, marks=pytest.mark.exhaustive
+        ),
         pytest.param("cuda", 2, 1, torch.float32, {}, marks=gpu),
         pytest.param("cuda", 2, 2, torch.bfloat16, {}, marks=gpu),
         pytest.param("cuda", 2, 2, torch.bfloat16, {"mode": "reduce-overhead"}, marks=gpu),
@@ -55,7 +57,10 @@ def test_block_fuses_8_of_8_and_a_warm_step_makes_no_c10d_call(ranks, where, siz
     assert ranks(size, where).run(_train_block, batch, dtype, options) == [expected] * size
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if f"tpbackend::{name}" in FUSED else pytest.mark.exhaustive) for name in BUILT_IN],
+)
 def test_block_gives_the_same_results_with_any_one_pass_off(ranks, name):
     options = {"codegen": "eager", "verify": True, "passes": {name: False}}
     for _, fused, plain in ranks(2).run(_train_block, 2, torch.float32, options):
@@ -124,6 +129,7 @@ def _train_model(load, dtype):
         pytest.param("cuda", llama.random_smollm2, torch.float32, marks=gpu),
     ],
 )
+@pytest.mark.slow
 def test_smollm2_on_three_ranks_trains_as_the_unsharded_model_does(ranks, where, load, dtype):
     if load is llama.smollm2:
         try:

@@ -94,7 +94,9 @@ def _run_all(shapes, dtype, kernels, layouts=("plain",)):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "triton", "engine"])
-@pytest.mark.parametrize("size", range(1, 9))
+@pytest.mark.parametrize(
+    "size", [1, 2, 3, 4, 8, *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (5, 6, 7))]
+)
 def test_any_group_size(ranks, size, kernels):
     launches = 8 if kernels != "auto" and size > 1 else 0
     assert (

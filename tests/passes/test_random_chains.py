@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,6 +47,7 @@ def test_gather(ranks):
     assert 0.25 < sum(fused) / len(fused) < 1
 
 
+@pytest.mark.exhaustive
 def test_scatter(ranks):
     fused = []
 

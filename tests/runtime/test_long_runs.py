@@ -155,6 +155,7 @@ def _remake(folder, kernels, lives):
 @pytest.mark.parametrize(("where", "kernels"), KERNELS[::2])
 def test_group_that_is_made_again_under_its_name_starts_afresh_and_leaks_nothing(tmp_path, where, kernels):
     with Ranks(2, where) as pool:
-        for name, samples in pool.run(_remake, tmp_path, kernels, 6):
+        for name, ((files, *held), _, (later_files, *later_held)) in pool.run(_remake, tmp_path, kernels, 6):
             assert name == "0"
-            assert samples == samples[:1] * 3
+            assert later_held == held
+            assert later_files < files + 2  # two lives later; gloo closes one socket in its own time

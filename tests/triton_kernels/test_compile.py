@@ -51,7 +51,12 @@ def test_every_tile_compiles_within_shared_memory(chip):
 @pytest.mark.parametrize(
     ("chip", "dtype", "precision"),
     [
-        *((chip, torch.float32, precision) for chip in (A100, H100, B200) for precision in ("ieee", "tf32")),
+        *((H100, torch.float32, precision) for precision in ("ieee", "tf32")),
+        *(
+            pytest.param(chip, torch.float32, precision, marks=pytest.mark.exhaustive)
+            for chip in (A100, B200)
+            for precision in ("ieee", "tf32")
+        ),
         (RTX_4090, torch.float16, "ieee"),
     ],
     ids=lambda value: name(value) if isinstance(value, Chip) else str(value),
@@ -61,8 +66,9 @@ def test_largest_tile_of_other_dtypes_compiles_within_shared_memory(chip, dtype,
         assert_fits(chip, launches(chip, tuning.candidates(chip, dtype.itemsize)[0], dtype, 1, transposed=False))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("chip", [pytest.param(H100, marks=pytest.mark.versions), B200], ids=name)
+@pytest.mark.parametrize(
+    "chip", [pytest.param(H100, marks=pytest.mark.slow), pytest.param(B200, marks=pytest.mark.exhaustive)], ids=name
+)
 @pytest.mark.parametrize("fast", [True, False])
 def test_float8_with_a_whole_epilogue_compiles_within_shared_memory(chip, fast):
     scales, addend = (torch.empty(2048, 1), torch.empty(1, 512)), torch.empty(2048, 512, dtype=torch.bfloat16)

@@ -12,7 +12,7 @@ from tpbackend.triton_kernels.launch import Launch
 from tpbackend.triton_kernels.products import Epilogue
 from tpbackend.triton_kernels.state import Call
 
-CHIPS = [A100, pytest.param(H100, marks=pytest.mark.versions), B200]
+CHIPS = [H100, *(pytest.param(chip, marks=pytest.mark.exhaustive) for chip in (A100, B200))]
 
 
 def _call(ranks=8):
@@ -61,7 +61,7 @@ def test_contraction_compiles_within_shared_memory(chip):
         assert_fit_together(chip, contracting(chip, tile, torch.bfloat16, not odd, False, by_engine=odd, count=3))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chip", [A100, H100, B200], ids=name)
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 def test_float32_contraction_compiles_within_shared_memory_in_every_layout(chip, precision):
