@@ -1,4 +1,4 @@
-"""Ranks that arrange equal shapes differently around one collective get eager's result or an error."""
+"""Ranks that send equal shapes with different meanings to one collective get eager's result or an error."""
 
 from unittest import mock
 
@@ -86,6 +86,25 @@ def _without_a_workspace(name):
 @pytest.mark.parametrize("name", CLASHING)
 def test_ranks_without_a_workspace_send_what_eager_does(ranks, name):
     assert ranks(2).run(_without_a_workspace, name) == [["fused"]] * 2
+
+
+def _read_a_term_on_one_rank(name):
+    reduced, reads = _programs(name)[0], dist.get_rank() == 0
+
+    def program(x, w):
+        first = reduced(x, w)
+        total = first + reduced(w, x)
+        return (total, first) if reads else total
+
+    with pytest.raises(PeerError) as caught:
+        _compare(program)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["all-reduce", "scatter"])
+def test_merged_reduction_does_not_pair_with_one_of_its_terms(ranks, name):
+    for message in ranks(2).run(_read_a_term_on_one_rank, name):
+        assert "2 merged into one" in message
 
 
 def _symbolic_on_one_rank(options):

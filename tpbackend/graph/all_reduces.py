@@ -8,6 +8,7 @@ from .collectives import Collective
 from .editing import drop_waits, emit_parts, is_dense, laid_out_like, rearrange, replace
 from .index_map import IndexMap
 from .layouts import state_layout
+from .merging import state_mergers
 from .refusals import Refusal, refuse_reduction
 from .sizes import shape_of
 from .sums import Partial, prove_partial
@@ -26,6 +27,7 @@ class ReducedProduct:
         arguments = (*partial.terms(), *partial.epilogue(), reduce.reduction)
         total, *kept = emit_parts(partial.place, operator, *arguments, kernels, timeout_s, self.ranks, reduce.group)
         state_layout(total, partial.held.map.flat)
+        state_mergers(total, reduce)
         at = reduce.node
         result = rearrange(at, total, IndexMap.identity(shape_of(total)).flat, partial.held.map.flat, shape_of(at))
         drop_waits(at)

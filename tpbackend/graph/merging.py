@@ -17,6 +17,8 @@ from .sizes import shape_of, size_of
 
 aten = torch.ops.aten
 
+_STANDS_FOR = "tpbackend_stands_for"  # in a reduction's meta: how many of the program's it does the work of
+
 
 @dataclass(frozen=True)
 class _Term:
@@ -43,12 +45,19 @@ class Merger:
         for other in others:
             total = emit(at, aten.add.Tensor, total, other)
         at.replace_input_with(self.into.inputs[0], laid_out_like(at, total, self.into.inputs[0]))
+        at.meta[_STANDS_FOR] = sum(term.collective.node.meta.get(_STANDS_FOR, 1) for term in self.terms)
         for term in self.terms[:-1]:
             (add,) = term.path[-1].users
             (rest,) = (operand for operand in add.all_input_nodes if operand is not term.path[-1])
             # Only the outermost add has readers that may rely on its strides.
             replace(add, laid_out_like(add, rest, add) if _outermost(add) is add else rest)
             erase_unused(term.path)
+
+
+def state_mergers(result: fx.Node, collective: Collective) -> None:
+    """Tell the fused operator that gives `result`. A peer that also reads a term has not merged, and must not pair."""
+    if count := collective.node.meta.get(_STANDS_FOR):
+        result.all_input_nodes[0].update_kwarg("merged", count)
 
 
 def mergers(graph: fx.Graph) -> list[Merger]:

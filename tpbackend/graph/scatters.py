@@ -11,6 +11,7 @@ from .editing import can_emit_sizes, drop_waits, emit_parts, emit_size, laid_out
 from .index_map import Axis, Factor, IndexMap, dense_order, length, merged
 from .layouts import state_layout
 from .matmuls import Matmul
+from .merging import state_mergers
 from .refusals import Refusal, refuse_reduction
 from .sizes import Size, divide, product, shape_of
 from .sums import Partial, prove_partial
@@ -53,6 +54,7 @@ class Producers:
         settings = (kernels, timeout_s, self.scatter.ranks, self.scatter.group)
         rows, *kept = emit_parts(at, operator, *arguments, self.scatter.reduction, *settings)
         state_layout(rows, self.result)
+        state_mergers(rows, self.scatter)
         self.replace_scatter(rows, *kept)
 
 

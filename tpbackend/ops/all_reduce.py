@@ -13,7 +13,7 @@ from ..triton_kernels.collect import Problem, matmul_collect
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import matmul_tile
 from .layouts import Layout, layout_text, permuted, restored
-from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
+from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place, reduction_text
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
 
@@ -47,6 +47,7 @@ def _run(
     *,
     twins: int = 0,
     layout: Layout = (),
+    merged: int = 1,
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
@@ -59,7 +60,8 @@ def _run(
             return total
         return restored(c10d.wait_tensor(c10d.all_reduce_(permuted(total, layout), reduction, group)), layout)
 
-    call = f"matmul_all_reduce ({reduction}) of {[m, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
+    how = reduction_text(reduction, merged)
+    call = f"matmul_all_reduce ({how}) of {[m, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
     results = None
     match m * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
@@ -83,5 +85,5 @@ def _fake(
 
 
 MATMUL_ALL_REDUCE = define(
-    f"matmul_all_reduce({PRODUCT_ARGUMENTS}, str reduction, {COMMON_ARGUMENTS}) -> Tensor[]", _run, _fake
+    f"matmul_all_reduce({PRODUCT_ARGUMENTS}, str reduction, {COMMON_ARGUMENTS}, int merged=1) -> Tensor[]", _run, _fake
 )

@@ -45,6 +45,11 @@ def place(group: str, twins: int) -> str:
     return f"in group {group!r}, past {twins} like it that it left unfused" if twins else f"in group {group!r}"
 
 
+def reduction_text(reduction: str, merged: int) -> str:
+    """`merged` counts the program's reductions whose work a call does."""
+    return f"{reduction}, {merged} merged into one" if merged > 1 else reduction
+
+
 class Algorithm(Enum):
     TRITON = auto()
     HOST = auto()  # ATen matmuls over shared memory

@@ -13,7 +13,7 @@ from ..runtime.groups import workspace_for
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import Problem, matmul_reduce_scatter, matmul_tile
 from .layouts import Layout, layout_text, permuted, restored
-from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
+from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place, reduction_text
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
 
@@ -33,7 +33,14 @@ def _in_triton(
 
 
 def _scatter(
-    partial: Partial, problem: Problem, kernels: str, timeout_s: float, group: str, twins: int, layout: Layout
+    partial: Partial,
+    problem: Problem,
+    kernels: str,
+    timeout_s: float,
+    group: str,
+    twins: int,
+    layout: Layout,
+    merged: int,
 ) -> list[torch.Tensor]:
     outer, ranks, inner, n, dtype, average = problem
     reduction = "avg" if average else "sum"
@@ -47,9 +54,8 @@ def _scatter(
             return dealt[0].clone()
         return restored(distributed.reduce_scatter(permuted(dealt, layout), reduction, ranks, group), layout)
 
-    call = (
-        f"matmul_reduce_scatter ({reduction}) to {[outer, inner, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
-    )
+    how = reduction_text(reduction, merged)
+    call = f"matmul_reduce_scatter ({how}) to {[outer, inner, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
     results = None
     match outer * inner * n and choose(kernels, partial.device, ranks):
         case Algorithm.TRITON:
@@ -82,6 +88,7 @@ def _run(
     *,
     twins: int = 0,
     layout: Layout = (),
+    merged: int = 1,
 ) -> list[torch.Tensor]:
     (outer, length, _), n, full = inputs[0].shape, weights[0].shape[1], ranks * inner
     if length > full:
@@ -93,7 +100,7 @@ def _run(
         epilogue = [x if x is None or len(x) == 1 else _padded(x, outer, length, full) for x in epilogue]
     partial = Partial(list(zip(lefts, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     problem = Problem(outer, ranks, inner, n, dtype, average=reduction == "avg")
-    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout)
+    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout, merged)
     result = result.view(outer, inner, n)
     if length != full:
         # A bias, or an infinite weight, leaves something in the padding.
@@ -118,7 +125,8 @@ def _fake(
 
 
 MATMUL_REDUCE_SCATTER = define(
-    f"matmul_reduce_scatter({PRODUCT_ARGUMENTS}, SymInt inner, str reduction, {COMMON_ARGUMENTS}) -> Tensor[]",
+    f"matmul_reduce_scatter({PRODUCT_ARGUMENTS}, SymInt inner, str reduction, {COMMON_ARGUMENTS}, "
+    "int merged=1) -> Tensor[]",
     _run,
     _fake,
 )
