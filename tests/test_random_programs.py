@@ -57,4 +57,5 @@ def test_random_programs_equal_eager(ranks):
 
     attempt()
     assert not failures, "\n\n".join(failures)
-    assert min(tally["fused"], tally["exact"]) >= COUNT / 2
+    # About two thirds do. The margin is for other versions of hypothesis, which draw other programs from one seed.
+    assert min(tally["fused"], tally["exact"]) >= COUNT / 3
