@@ -1,5 +1,6 @@
 """Build the launches that a GPU would run, on a machine that has none."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -107,7 +108,7 @@ def test_flags_have_system_scope_and_tma_is_fenced(hopper_ptx):
 def test_counters_and_the_copy_engine_are_ordered_at_their_scopes(hopper_ptx):
     for kernel in ("gather_rows", "gather_matmul", "sum_pulled"):
         assert "atom.global.gpu.acq_rel.add" in hopper_ptx[kernel]
-    assert "atom.global.gpu.release.add" in hopper_ptx["gather_rows"]
+    assert re.search(r"(atom|red)\.global\.gpu\.release\.add", hopper_ptx["gather_rows"])
     assert "ld.acquire.gpu" in hopper_ptx["gather_matmul"]
     scatter_matmul = hopper_ptx["scatter_matmul"]
     steps = ("ld.acquire.sys", "fence.proxy.async.global", "cp.async.bulk.tensor.2d.global")
