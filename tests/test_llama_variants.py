@@ -107,8 +107,14 @@ def _changing_token_counts(batch, codegen):
     return _all_fused(seen), len(seen.graphs) // 2
 
 
-@pytest.mark.parametrize("where", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=gpu)])
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("batch", "where"),
+    [
+        pytest.param(1, "cpu", marks=slow),
+        pytest.param(2, "cpu", marks=pytest.mark.exhaustive),
+        *(pytest.param(batch, "cuda", marks=gpu) for batch in (1, 2)),
+    ],
+)
 def test_changing_token_counts_compile_twice_as_under_inductor(ranks, where, batch):
     assert ranks(2, where).run(_changing_token_counts, batch, None) == [((16, 16), 2)] * 2
 

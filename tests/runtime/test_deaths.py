@@ -63,6 +63,7 @@ def _interrupt(kernels, warm):
     if warm:
         exact.errors("matmul_all_reduce", kernels=kernels, group=group)
     if dist.get_rank() == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             exact.errors("matmul_all_reduce", kernels=kernels, group=group, timeout_s=1000.0)

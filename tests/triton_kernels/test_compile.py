@@ -42,7 +42,7 @@ def name(chip):
     return f"sm_{chip.capability}"
 
 
-@pytest.mark.parametrize("chip", [A100, pytest.param(H100, marks=pytest.mark.versions), B200], ids=name)
+@pytest.mark.parametrize("chip", [A100, H100, B200], ids=name)
 def test_every_tile_compiles_within_shared_memory(chip):
     for index, tile in enumerate(tuning.candidates(chip, 2)):
         odd = index % 2 == 1
