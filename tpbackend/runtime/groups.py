@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..compat.distributed import resolve_group, why_custom
 from ..triton_kernels.state import MAX_RANKS, Need
-from . import loopback, routes, shared_memory, symmetric_memory
+from . import journal, loopback, routes, shared_memory, symmetric_memory
 from .agreement import Agreement, UnavailableError
 from .board import board_of
 from .faults import PeerError, sign
@@ -34,7 +34,7 @@ class _Holding(Generic[W]):
     # The smallest first. All but the last are outgrown, but some rank has a CUDA graph that replays on them.
     workspaces: list[W] = field(default_factory=list)
     refused_bytes: float = math.inf  # a slot of this size could not be had
-    warned: bool = False
+    refusal: str = ""  # why a call last had no workspace
     calls: int = 0
     fused_at: dict[str, bool] = field(default_factory=dict)  # for each site that has been reached
 
@@ -66,13 +66,14 @@ def workspace_for(
     try:
         if found is None or need.length > MAX_LENGTH:
             if _round_up(need.slot_bytes, _SLOT_STEP) >= holding.refused_bytes:
-                return None
+                raise UnavailableError(holding.refusal)
             _check_limits(group, need)
         if (
             site
             and not holding.fused_at.get(site[0])
             and not _fuses_at(holding, Agreement(group, call, timeout_s), *site)
         ):
+            journal.note(journal.Event(group_name, call, "plain", "a peer does not read the result", fallback=True))
             return None
         holding.calls += 1
         if found is not None:
@@ -81,9 +82,10 @@ def workspace_for(
         with torch.inference_mode(False), torch.device("cpu"):
             return _grow(holding, kind, Agreement(group, call, timeout_s), device, need)
     except UnavailableError as reason:
-        if not holding.warned:
+        if not holding.refusal:
             log.warning("group %r runs plain collectives in place of fused ones: %s", group_name, reason)
-        holding.warned = True
+        holding.refusal = str(reason)
+        journal.note(journal.Event(group_name, call, "plain", holding.refusal, fallback=True))
         return None
 
 
