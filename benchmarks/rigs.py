@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tpbackend.runtime import loopback
 from tpbackend.runtime.memory import Memory
+from tpbackend.runtime.sharing import gpu_sharing
 from tpbackend.triton_kernels.scatter import Problem
 
 DTYPE = torch.bfloat16
@@ -96,8 +97,6 @@ class Real:
         self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.shares_gpu = torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"])
         if self.shares_gpu:
-            from examples.demo_setup import gpu_sharing
-
             os.environ.update(gpu_sharing(self.rank))
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         dist.init_process_group("nccl")

@@ -13,6 +13,8 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from tpbackend.runtime.sharing import gpu_sharing
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM = "random"
 FAMILIES = ("llama", "mistral", "qwen2")  # whose layers the example's plan fits
@@ -81,17 +83,6 @@ def join_ranks(arguments: argparse.Namespace) -> DeviceMesh:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     say(f"{ranks} ranks on {device}" + ", taking turns on a GPU: times mean nothing" * sharing)
     return init_device_mesh(device, (ranks,))
-
-
-def gpu_sharing(rank: int) -> dict[str, str]:
-    """The environment under which NCCL and symmetric memory accept several ranks on one GPU."""
-    return {
-        "NCCL_HOSTID": f"rank{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-        "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
-    }
 
 
 def load(arguments: argparse.Namespace, mesh: DeviceMesh) -> tuple[Any, torch.Tensor]:
