@@ -19,10 +19,9 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
 from transformers import LlamaConfig, LlamaModel
 
-from examples.llama_plan import shard_layer
-
 from . import results, timing
 from .copying_group import new_copying_group
+from .llama_plan import shard_layer
 from .rigs import DTYPE, Loopback
 from .shapes import LLAMA_8B, LLAMA_70B, Model
 
@@ -160,7 +159,7 @@ def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.block", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rig", choices=("solo", "link", "cpu"))
     parser.add_argument("--model", choices=MODELS, default="8B", help="on the GPU rigs")
     parser.add_argument("--batch", type=int, default=2, help="async-TP fuses far less at 1")
@@ -171,7 +170,7 @@ def main() -> None:
         parser.error("--tokens must be a multiple of 8 times --batch")
     if arguments.rig == "cpu" and "WORLD_SIZE" not in os.environ:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        sys.exit(subprocess.call([*torchrun, "-m", "benchmarks.block", *sys.argv[1:]]))
+        sys.exit(subprocess.call([*torchrun, "-m", f"{__package__}.block", *sys.argv[1:]]))
     if arguments.rig != "cpu":
         results.require_gpu()
     run = on_cpu(arguments) if arguments.rig == "cpu" else on_gpu(arguments)

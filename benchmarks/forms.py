@@ -70,7 +70,7 @@ def problems(rig: Loopback) -> Iterator[tuple[str, Problem]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.forms", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rig", choices=("solo", "link"))
     parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8)
     arguments = parser.parse_args()

@@ -79,7 +79,7 @@ def measure(run: Callable[..., torch.Tensor], codegen: str, dynamic: bool) -> st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.passes", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="*", default=[1000, 10000], help="sizes of the graphs of layers")
     parser.add_argument("--depths", type=int, nargs="*", default=[100, 1000], help="lengths of the chains of views")
     parser.add_argument("--codegen", choices=("inductor", "eager"), default="inductor")

@@ -60,7 +60,11 @@ def save(path: Path, run: dict[str, Any]) -> None:
 
 
 def plot(path: Path, title: str, rows: list[Row]) -> None:
-    from matplotlib.figure import Figure
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        print(f"{path} was not drawn, since matplotlib is not installed.", file=sys.stderr)
+        return
 
     figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()

@@ -1,5 +1,6 @@
 """Time each tile on each shape, for the table in triton_kernels/tuning.py, and show how well its rule chooses."""
 
+import argparse
 import statistics
 from unittest import mock
 
@@ -23,6 +24,7 @@ def _with_tile(run: timing.Run, tile: tuning.Tile) -> timing.Run:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     results.require_gpu()
     shapes = suite("llama", 8)
     rig, chip = Loopback(8, peer_bytes(shapes), link=False), chip_of(torch.device("cuda", 0))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ("tpbackend", "passes", "triton_kernels")
+SOURCES = ("tpbackend", "passes", "triton_kernels", "benchmarks")
 PIP = [sys.executable, "-m", "pip", "--quiet", "--isolated", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
@@ -27,9 +27,9 @@ def run(command, **arguments):
 def repository(tmp_path_factory):
     """The working tree, committed to a repository of its own."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in SOURCES:
+    for name in (*SOURCES, "examples"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
@@ -50,6 +50,8 @@ def test_wheel_holds_every_module_once_under_one_name(wheel):
     expected = {name if name.startswith("tpbackend/") else f"tpbackend/{name}" for name in modules}
     held = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
     assert sorted(held) == sorted({*expected, "tpbackend/py.typed"})
+    plan = zipfile.ZipFile(wheel).read("tpbackend/benchmarks/llama_plan.py")
+    assert plan == (ROOT / "examples" / "llama_plan.py").read_bytes()
 
 
 def test_wheel_puts_no_ceiling_on_torch_or_triton(wheel):

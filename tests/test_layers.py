@@ -60,6 +60,10 @@ def test_passes_use_only_what_plugins_have():
     assert {name for name in ours if not name.startswith("tpbackend.ops.")} <= public
 
 
+def test_benchmarks_import_nothing_that_only_a_checkout_has():
+    assert not [name for name, _ in names_used("benchmarks") if name.startswith(("examples", "benchmarks", "tests"))]
+
+
 def test_kernels_know_nothing_of_graphs_or_groups():
     assert not [name for name, _ in names_used("triton_kernels") if name.startswith(("torch.fx", "torch.distributed"))]
 
