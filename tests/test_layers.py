@@ -14,8 +14,9 @@ import tpbackend.graph
 ROOT = Path(__file__).parents[1]
 
 MAY_IMPORT = {
-    "tpbackend": {"compat", "graph", "ops", "runtime", "triton_kernels", ""},
+    "tpbackend": {"compat", "graph", "ops", "report", "runtime", "triton_kernels", ""},
     "passes": {"", "graph", "ops"},
+    "tpbackend/report": {"", "report", "graph", "ops", "runtime", "triton_kernels", "compat"},
     "tpbackend/graph": {"graph", "compat"},
     "tpbackend/ops": {"ops", "runtime", "triton_kernels", "compat"},
     "tpbackend/runtime": {"runtime", "triton_kernels", "compat"},

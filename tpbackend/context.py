@@ -22,6 +22,8 @@ class Entry:
     outcome: str = "left"
     notes: list[str] = field(default_factory=list)
     successor: Entry | None = None  # the collective that does this one's work too
+    fixes: list[str] = field(default_factory=list)  # of the passes that left it, in their order
+    estimate: str = ""  # what fusing it is expected to gain or lose, as the report shows it
 
     @property
     def final_outcome(self) -> str:
@@ -67,4 +69,4 @@ class Context:
         self._note(collective, f"merged into {into.node.name}").successor = self._ledger.enter(into)
 
     def left(self, collective: Collective, refusal: Refusal) -> None:
-        self._note(collective, refusal.reason)
+        self._note(collective, refusal.reason).fixes += filter(None, [refusal.fix])

@@ -2,13 +2,12 @@
 
 import hashlib
 import logging
-import time
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from . import pairing, report
+from . import pairing, report, tracelog
 from .compat import inductor
 from .context import Context, Ledger
 from .graph.collectives import WAIT, Kind, collectives
@@ -55,6 +54,16 @@ class Pipeline:
         phase, ledger = self.phase or inductor.current_phase(), Ledger()
         for collective in collectives(graph):
             ledger.enter(collective)
+        tracelog.show_graph(graph, f"{phase}_before")
+        self._rewrite(graph, phase, ledger)
+        tracelog.show_graph(graph, f"{phase}_after")
+        made = ledger.close(phase)
+        for decision in made:
+            log.info("%s", decision)
+        report.record(made)
+        pairing.post_decisions(self.options, made)
+
+    def _rewrite(self, graph: fx.Graph, phase: str, ledger: Ledger) -> None:
         verifier = Verifier(graph) if self.options.verify else None
         ahead_of_time = inductor.compiling_ahead_of_time()
         original = set(graph.nodes)
@@ -76,12 +85,6 @@ class Pipeline:
                     )
         if self.options.codegen == "inductor":
             copy_shared_inputs(graph)
-        made = ledger.close(phase)
-        for decision in made:
-            log.info("%s", decision)
-        report.record(made)
-        if phase == "backward":  # which compiles long after the backend has returned
-            pairing.post_decisions(self.options, report.decisions())
 
     def _functional_for(self) -> str | None:
         if self.options.codegen != "inductor":
@@ -90,14 +93,14 @@ class Pipeline:
         return "tracing" if self.phase else inductor.needs_functional_graph()
 
     def _apply(self, found: Found, graph: fx.Graph, phase: str, ledger: Ledger, verifier: Verifier | None) -> None:
-        rewrite, start = found.rewrite, time.perf_counter()
+        rewrite = found.rewrite
         culprit = f"pass {rewrite.name!r} of package {found.origin!r}"
         checker = verifier or (QuickVerifier(graph) if found.origin != "tpbackend" else None)
         try:
-            rewrite.apply(graph, Context(self.options, phase, self._functional_for(), rewrite.name, ledger))
+            with tracelog.shown_pass(graph, rewrite.name, phase):
+                rewrite.apply(graph, Context(self.options, phase, self._functional_for(), rewrite.name, ledger))
         except Exception as error:
             raise RuntimeError(f"{culprit} failed on the {phase} graph: {error!r}") from error
-        log.debug("%s took %.1f ms on the %s graph", rewrite.name, (time.perf_counter() - start) * 1000, phase)
         if checker and (faults := checker.new_faults(functional=rewrite.stage < Stage.MUTATE)):
             raise RuntimeError(f"{culprit} broke the {phase} graph: {'; '.join(faults)}")
 

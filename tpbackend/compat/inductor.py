@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
+from torch._logging._internal import trace_log, trace_structured
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 
@@ -37,6 +38,16 @@ def needs_functional_graph() -> str | None:
 def replayed_counter() -> Counter[str]:
     """A counter whose growth during a compilation Inductor stores in its cache, and adds again on each hit."""
     return counters["inductor"]
+
+
+def is_tracing() -> bool:
+    """Whether a structured trace, which tlparse reads, is being written."""
+    return any(getattr(handler, "root_dir", True) for handler in trace_log.handlers)
+
+
+def trace_artifact(name: str, text: Callable[[], str]) -> None:
+    if is_tracing():
+        trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=text)
 
 
 def current_phase() -> str:

@@ -14,6 +14,7 @@ from .sizes import shape_of
 @dataclass(frozen=True)
 class Refusal:
     reason: str
+    fix: str = ""  # what the user could change so that the rewrite applies
 
 
 def refuse_unsupported(collective: Collective) -> Refusal | None:

@@ -13,9 +13,11 @@ _MOST_LEFT = 200
 
 
 def post_compiled(group: dist.ProcessGroup, options: Mapping[str, Any], left: Sequence[str]) -> None:
-    """Say how this rank compiled the group's collectives. Nothing but a peer's error message depends on it."""
+    """Say how this rank compiled more of the group's collectives. Only a peer's error message depends on it."""
     with contextlib.suppress(RuntimeError):
-        board_of(group).post("compiled", {"options": options, "left": list(dict.fromkeys(left))[-_MOST_LEFT:]})
+        board = board_of(group)
+        board.left = list(dict.fromkeys([*board.left, *left]))[-_MOST_LEFT:]
+        board.post("compiled", {"options": options, "left": board.left})
 
 
 def _compiled_differently(board: Board, peer: int) -> Iterator[str]:

@@ -23,7 +23,7 @@ class Decision:
 
 def record(made: Sequence[Decision]) -> None:
     """Keep one graph's decisions where they travel with Inductor's cache entry, since a hit skips the passes."""
-    from .compat.inductor import replayed_counter
+    from ..compat.inductor import replayed_counter
 
     if made:
         # The token keeps equal graphs apart, and so in order.
@@ -36,7 +36,7 @@ def decisions(*, clear: bool = False) -> list[Decision]:
     Layers that share compiled code count once, and a backward graph appears once it has run. With `clear`, the next
     call returns only newer decisions.
     """
-    from .compat.inductor import replayed_counter
+    from ..compat.inductor import replayed_counter
 
     counter = replayed_counter()
     found = []
