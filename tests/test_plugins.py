@@ -58,13 +58,22 @@ def test_plugin_is_switched_like_a_built_in(plugin, on):
         ("import no_such_module", "no_such_module"),
         (pass_source("x").replace("[Rewrite()]", "[Rewrite]"), "must be an object with a name"),
         (pass_source("x").replace("[Rewrite()]", "Rewrite()"), "must return a list"),
+        (pass_source("x").replace("[Rewrite()]", "1 / 0"), "failed: ZeroDivisionError"),
+        (pass_source("x").replace("tpbackend_passes", "tpbackend_pases"), "unknown hook 'tpbackend_pases'"),
+        (pass_source("x").replace("tpbackend_passes()", "tpbackend_passes(options)"), "options"),
     ],
 )
 def test_broken_plugin_is_named(plugin, source, message):
     plugin("faulty", source)
-    with pytest.raises((ImportError, TypeError, ValueError), match=message) as caught:
+    with pytest.raises((ImportError, RuntimeError, TypeError, ValueError), match=message) as caught:
         discover()
     assert "'faulty'" in str(caught.value)
+
+
+def test_plugin_whose_hook_is_not_marked_gets_a_warning(plugin):
+    plugin("silent", pass_source("x").replace("@tpbackend.hookimpl", ""))
+    with pytest.warns(UserWarning, match="of package 'silent' has no function tpbackend_passes marked with"):
+        discover()
 
 
 FIND = "def find(name): return next(node for node in graph.nodes if name in node.name)\n"

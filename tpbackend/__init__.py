@@ -6,6 +6,18 @@ This module imports no PyTorch: `TORCH_LOGS=+tpbackend` makes PyTorch import it 
 from .context import Context
 from .export import inductor_configs, optimize
 from .hooks import Pass, Stage, hookimpl
+from .plugins import register_pass, unregister_pass
 from .report import Decision, decisions
 
-__all__ = ["Context", "Decision", "Pass", "Stage", "decisions", "hookimpl", "inductor_configs", "optimize"]
+__all__ = [
+    "Context",
+    "Decision",
+    "Pass",
+    "Stage",
+    "decisions",
+    "hookimpl",
+    "inductor_configs",
+    "optimize",
+    "register_pass",
+    "unregister_pass",
+]

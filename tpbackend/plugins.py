@@ -1,17 +1,21 @@
-"""Find the passes, order them, and fingerprint their source."""
+"""Find the passes, and order them."""
 
-import functools
-import hashlib
 import importlib
+import re
 import sys
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
-from pathlib import Path
+from typing import Any, TypeVar
 
 import pluggy
 
 from . import hooks
+from .fingerprints import live_digest, source_digest
 from .hooks import Pass, Stage
+
+T = TypeVar("T")
 
 BUILT_IN = (
     "wait_insertion",
@@ -26,72 +30,125 @@ BUILT_IN = (
 @dataclass(frozen=True)
 class Found:
     rewrite: Pass
-    origin: str  # the package that supplies it
-    source: str | None  # a digest of its code, if that is in files
+    origin: str  # the package that supplies it, or the module that registered it
+    source: str | None  # a digest of its code, if that can be read
 
 
-def source_digest(module_name: str) -> str | None:
-    """A digest of all the Python files of a module's top-level package, so that helpers count too."""
-    return _package_digest(module_name.partition(".")[0])
+@dataclass
+class _Registry:
+    passes: dict[str, Found] = field(default_factory=dict)
+    in_use: bool = False  # code may have been compiled with these passes
+
+    def change_to(self, passes: Iterable[Found]) -> None:
+        self.passes = {found.rewrite.name: found for found in passes}
+        if self.in_use:
+            import torch
+
+            self.in_use = False
+            torch.compiler.reset()  # Dynamo would go on running what it has compiled
 
 
-@functools.cache
-def _package_digest(package: str) -> str | None:
-    """Taken once, soon after the import: a later edit does not change the code that this process runs."""
-    top = sys.modules.get(package)
-    roots = [Path(folder) for folder in getattr(top, "__path__", ())]
-    # In a checkout, our own passes and kernels are behind symbolic links, which rglob does not follow.
-    roots += [link for root in roots for link in sorted(root.iterdir()) if link.is_symlink() and link.is_dir()]
-    files = [file for root in roots for file in sorted(root.rglob("*.py"))] or [
-        Path(getattr(top, "__file__", "") or "")
-    ]
-    if not all(file.is_file() for file in files):
-        return None
-    return hashlib.sha256(b"".join(sorted(hashlib.sha256(file.read_bytes()).digest() for file in files))).hexdigest()
+_registry = _Registry()
+
+
+def register_pass(rewrite: T) -> T:
+    """Add a pass to this process, without packaging it. Every rank must add the same passes.
+
+    It takes a pass, or decorates a class that needs no arguments. It replaces what the calling module has registered
+    under the same name, or from an earlier definition of the same class. Code that is already compiled compiles again.
+    """
+    origin = sys._getframe(1).f_globals.get("__name__", "__main__")
+    new = Found(_checked(rewrite() if isinstance(rewrite, type) else rewrite, origin), origin, None)
+    if not re.fullmatch(r"[^\s,]+", new.rewrite.name):
+        raise ValueError(f"a pass's name must be one word, for TPBACKEND_PASSES to switch it, not {new.rewrite.name!r}")
+    # Listed first, since importing a plugin may register passes too.
+    packaged = list(_packaged())
+    kept = [old for old in _registry.passes.values() if not _supersedes(new, old)]
+    _refuse_clashes([*packaged, *kept, new])
+    _registry.change_to([*kept, new])
+    return rewrite
+
+
+def unregister_pass(name: str) -> None:
+    """Remove a pass that `register_pass` added."""
+    if name not in _registry.passes:
+        raise ValueError(f"register_pass has added no pass {name!r}; it has added {sorted(_registry.passes)}")
+    _registry.change_to(found for other, found in _registry.passes.items() if other != name)
+
+
+def _supersedes(new: Found, old: Found) -> bool:
+    if new.origin != old.origin:
+        return False
+    # A cell that runs again makes new code, whereas classes from one loop or one factory share theirs.
+    codes = [getattr(getattr(type(each.rewrite), "apply", None), "__code__", None) for each in (new, old)]
+    redefined = repr(type(new.rewrite)) == repr(type(old.rewrite)) and codes[0] is not codes[1]
+    return redefined or new.rewrite.name == old.rewrite.name
+
+
+def _checked(rewrite: Any, origin: str) -> Pass:
+    name, stage, apply = (getattr(rewrite, member, None) for member in ("name", "stage", "apply"))
+    if not (isinstance(name, str) and isinstance(stage, Stage) and callable(apply)) or isinstance(rewrite, type):
+        raise TypeError(
+            f"{rewrite!r} of package {origin!r} must be an object with a name, a stage (a tpbackend.Stage) and apply()"
+        )
+    return rewrite
+
+
+def _refuse_clashes(passes: Iterable[Found]) -> None:
+    origins: dict[str, str] = {}
+    for found in passes:
+        if (name := found.rewrite.name) in origins:
+            raise ValueError(f"packages {origins[name]!r} and {found.origin!r} both define the pass {name!r}")
+        origins[name] = found.origin
 
 
 def _manager() -> tuple[pluggy.PluginManager, dict[object, str]]:
     manager = pluggy.PluginManager("tpbackend")
     manager.add_hookspecs(hooks)
     origins: dict[object, str] = {importlib.import_module(f"tpbackend.passes.{name}"): "tpbackend" for name in BUILT_IN}
-    for entry in entry_points(group="tpbackend"):
-        origin = entry.dist.name if entry.dist else entry.name
-        try:
-            origins[entry.load()] = origin
-        except Exception as error:
-            raise ImportError(
-                f"the tpbackend plugin {entry.value!r} of package {origin!r} failed: {error!r}"
-            ) from error
     for plugin in origins:
         manager.register(plugin)
-    manager.check_pending()
+    for entry in entry_points(group="tpbackend"):
+        origin = entry.dist.name if entry.dist else entry.name
+        culprit = f"the tpbackend plugin {entry.value!r} of package {origin!r}"
+        try:
+            if (plugin := entry.load()) not in origins:
+                manager.register(plugin)
+                manager.check_pending()
+        except Exception as error:
+            raise ImportError(f"{culprit} failed: {error!r}") from error
+        origins[plugin] = origin
+        if not manager.get_hookcallers(plugin):
+            warnings.warn(f"{culprit} has no function tpbackend_passes marked with @tpbackend.hookimpl", stacklevel=1)
     return manager, origins
+
+
+def _packaged() -> Iterator[Found]:
+    manager, origins = _manager()
+    for implementation in manager.hook.tpbackend_passes.get_hookimpls():
+        origin = origins[implementation.plugin]
+        try:
+            passes = implementation.function()
+        except Exception as error:
+            raise RuntimeError(f"tpbackend_passes of package {origin!r} failed: {error!r}") from error
+        if not isinstance(passes, list | tuple):
+            raise TypeError(f"tpbackend_passes of package {origin!r} must return a list of passes, not {passes!r}")
+        for rewrite in passes:
+            # object, Protocol, ABC and the like are Python's own.
+            owners = [owner.__module__ for owner in (*type(rewrite).__mro__, implementation.function)]
+            digests = [source_digest(owner) for owner in owners if owner not in sys.stdlib_module_names]
+            yield Found(_checked(rewrite, origin), origin, None if None in digests else str(digests))
 
 
 def discover() -> list[Found]:
     """All passes by stage. Within one, the built-in passes come first and the others follow by name."""
-    manager, origins = _manager()
-    found: dict[str, Found] = {}
-    for implementation in manager.hook.tpbackend_passes.get_hookimpls():
-        origin = origins[implementation.plugin]
-        passes = implementation.function()
-        if not isinstance(passes, list | tuple):
-            raise TypeError(f"tpbackend_passes of package {origin!r} must return a list of passes, not {passes!r}")
-        for rewrite in passes:
-            name, stage, apply = (getattr(rewrite, member, None) for member in ("name", "stage", "apply"))
-            if not (isinstance(name, str) and isinstance(stage, Stage) and callable(apply)) or isinstance(
-                rewrite, type
-            ):
-                raise TypeError(f"{rewrite!r} of package {origin!r} must be an object with a name, a stage and apply()")
-            if name in found:
-                raise ValueError(f"packages {found[name].origin!r} and {origin!r} both define the pass {name!r}")
-            # object, Protocol, ABC and the like are Python's own.
-            owners = [owner.__module__ for owner in (*type(rewrite).__mro__, implementation.function)]
-            digests = [source_digest(owner) for owner in owners if owner not in sys.stdlib_module_names]
-            found[name] = Found(rewrite, origin, None if None in digests else str(digests))
+    found = list(_packaged())
+    found += [Found(each.rewrite, each.origin, live_digest(each.rewrite)) for each in _registry.passes.values()]
+    _refuse_clashes(found)
+    _registry.in_use = True
 
     def position(entry: Found) -> tuple[int, int, str]:
         name = entry.rewrite.name
         return entry.rewrite.stage, BUILT_IN.index(name) if name in BUILT_IN else len(BUILT_IN), name
 
-    return sorted(found.values(), key=position)
+    return sorted(found, key=position)

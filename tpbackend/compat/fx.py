@@ -37,6 +37,14 @@ def schema_of(node: fx.Node) -> torch.FunctionSchema | None:
     return node.target._schema if isinstance(node.target, OpOverload) else None
 
 
+def operator_name(value: object) -> str | None:
+    """The name of an operator, or of a namespace of them under `torch.ops`. None for anything else."""
+    kinds = (OpOverload, torch._ops.OpOverloadPacket, HigherOrderOperator)
+    if isinstance(value, torch._ops._OpNamespace | torch._ops._Ops):
+        return value.__name__
+    return f"{type(value).__name__} {value}" if isinstance(value, kinds) else None
+
+
 def tags_of(node: fx.Node) -> Sequence[torch.Tag]:
     return node.target.tags if isinstance(node.target, OpOverload) else ()
 
