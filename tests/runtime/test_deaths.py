@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from unittest import mock
@@ -12,7 +14,7 @@ import torch.distributed as dist
 
 from tests.support import exact
 from tests.support.ranks import Ranks
-from tpbackend.runtime import board, host, shared_memory
+from tpbackend.runtime import board, host, shared_memory, symmetric_memory
 from tpbackend.runtime.faults import PeerError
 from tpbackend.triton_kernels import tuning
 
@@ -91,6 +93,40 @@ def test_dead_store_is_named(ranks):
     for message in ranks(2).run(_lose_the_store):
         assert message.startswith("matmul_all_reduce")
         assert "the group's store is gone" in message
+
+
+_BLOCKED = """
+import ctypes, os, subprocess
+from tpbackend.runtime.deadline import deadline
+
+with deadline(1000, "a quick call", []):
+    pass
+(peer := subprocess.Popen(["true"])).wait()
+with deadline(0.1, "a call", [os.getpid(), peer.pid]):
+    ctypes.PyDLL(None).sleep(1000)  # with the interpreter's lock held
+"""
+
+
+def test_call_that_blocks_the_interpreter_ends_at_its_deadline():
+    run = subprocess.run([sys.executable, "-c", _BLOCKED], capture_output=True, text=True, timeout=100)
+    assert run.returncode == -signal.SIGKILL
+    assert run.stderr == "tpbackend: a call took longer than 0.1 s; rank 1 died or was suspended\n"
+
+
+def _stop_in_the_rendezvous():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        mock.patch.object(symmetric_memory, "symmetric_rendezvous", _die).start()
+    exact.errors("matmul_all_reduce", timeout_s=5.0)
+
+
+@pytest.mark.gpu
+def test_rank_that_dies_in_the_rendezvous_is_named(capfd):
+    with Ranks(2, "cuda") as pool:
+        pool.run(_stop_in_the_rendezvous, dying=[0, 1])
+        pool.processes[0].join(100)
+        assert pool.processes[0].exitcode == -signal.SIGKILL
+    assert "the exchange of memory handles took longer than 5 s; rank 1 died" in capfd.readouterr().err
 
 
 def _trap(operator, trouble):

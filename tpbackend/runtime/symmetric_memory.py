@@ -8,6 +8,7 @@ import torch
 from ..compat.distributed import rendezvous_turn, symmetric_empty, symmetric_rendezvous
 from ..triton_kernels.driver import has_nvlink
 from .agreement import Agreement, UnavailableError
+from .deadline import deadline
 from .hosts import host_with
 from .memory import Memory, lastingly
 
@@ -54,8 +55,11 @@ def provide(agreement: Agreement, size: int, device: torch.device) -> Memory:
     except RuntimeError as error:
         problem = f"cannot allocate {size:,} bytes of symmetric memory ({str(error).splitlines()[0]})"
     agreement.require(problem)
+    processes = agreement.exchange(os.getpid())
     try:
-        buffers, owner = lastingly(lambda: symmetric_rendezvous(own, agreement.group), device)
+        # PyTorch waits on a socket with no deadline.
+        with deadline(agreement.timeout_s, f"{agreement.call}: the exchange of memory handles", processes):
+            buffers, owner = lastingly(lambda: symmetric_rendezvous(own, agreement.group), device)
     except RuntimeError as error:
         problem = f"cannot map its peers' symmetric memory ({str(error).splitlines()[0]})"
     agreement.require(problem)
