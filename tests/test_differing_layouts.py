@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.programs import assert_equal, c10d, compile_program, observed, randn, wait
+from tests.support.programs import assert_equal, c10d, compile_program, meeting_after_compiling, observed, randn, wait
 from tpbackend.runtime.faults import PeerError
 
 
@@ -105,6 +105,42 @@ def _read_a_term_on_one_rank(name):
 def test_merged_reduction_does_not_pair_with_one_of_its_terms(ranks, name):
     for message in ranks(2).run(_read_a_term_on_one_rank, name):
         assert "2 merged into one" in message
+
+
+def _start_reading_a_term(name, options, slot_bytes):
+    """All ranks merge at first. Then rank 0 comes with a new graph, and rank 1 with the old one."""
+    reduced, x, w = _programs(name)[0], randn(6, 6), randn(6, 6)
+
+    def program(reads):
+        first = reduced(x, w)
+        total = first + reduced(w, x)
+        return (total, first) if reads else total
+
+    compiled = compile_program(program, timeout_s=2, **options)
+    with mock.patch("tpbackend.runtime.groups.MAX_SLOT_BYTES", slot_bytes), meeting_after_compiling():
+        assert_equal(compiled(False), program(False))
+        expected = program(True)
+        if dist.get_rank() == 0:
+            return assert_equal(compiled(True), expected)
+        with pytest.raises(PeerError) as caught:
+            compiled(False)
+    program(True)  # which rank 0 is still waiting for
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "slot_bytes"),
+    [
+        ("all-reduce", {"passes": {"matmul_all_reduce": False}}, 1 << 30),
+        ("scatter", {}, -1),
+        pytest.param("all-reduce", {}, -1, marks=pytest.mark.exhaustive),
+        pytest.param("scatter", {"passes": {"matmul_reduce_scatter": False}}, -1, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_merged_reduction_that_runs_plainly_does_not_pair_with_one_of_its_terms(ranks, name, options, slot_bytes):
+    _, message = ranks(2).run(_start_reading_a_term, name, options, slot_bytes)
+    assert "2 merged into one" in message
+    assert "rank 0 did not make the call" in message
 
 
 def _symbolic_on_one_rank(options):

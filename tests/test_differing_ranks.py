@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 
-from tests.support.programs import assert_equal, c10d, calls_of, compile_program, randn, wait
-from tpbackend.compat.inductor import compile_eagerly
+import tpbackend
+from tests.support.programs import assert_equal, c10d, calls_of, compile_program, meeting_after_compiling, randn, wait
 from tpbackend.pipeline import Pipeline
 from tpbackend.runtime.faults import PeerError
 
@@ -62,6 +62,21 @@ def test_result_that_one_rank_leaves_unread_under_inductor(ranks):
     assert ranks(2).run(_leave_unread, [0], "aten", "inductor") == [(6, 1), (5, 1)]
 
 
+def _leave_a_rearranged_gather_unread():
+    (gather, _, _), x, w = _collectives(), randn(6, 4), randn(6, 8)
+
+    def program():
+        product = torch.cat(gather(x).chunk(2), 1).T @ w
+        return product if dist.get_rank() else x + 1
+
+    assert_equal(compile_program(program, timeout_s=60)(), program())
+    return [made.outcome for made in tpbackend.decisions()][-1]
+
+
+def test_unread_gather_pairs_with_one_whose_shards_are_rearranged(ranks):
+    assert ranks(2).run(_leave_a_rearranged_gather_unread) == ["in place", "fused"]
+
+
 def _compile_again_alone(kernels):
     (gather, _, _), x, w = _collectives(), randn(6, 8), randn(8, 8)
     first, second = (compile_program(f, kernels=kernels) for f in (lambda: gather(x) @ w, lambda: (gather(x) @ w) * 1))
@@ -94,18 +109,13 @@ def _switch_a_pass_off():
     options = {"passes": {"all_gather_matmul": False}} if dist.get_rank() else {}
     message = None
     compiled = compile_program(lambda: gather(x) @ w, timeout_s=1, **options)
-    with mock.patch("tpbackend.compat.inductor.compile_eagerly", _compile_then_meet):
+    with meeting_after_compiling():
         try:
             compiled()
         except PeerError as error:
             message = str(error)
             gather(x)  # or rank 1 would wait in gloo until this process ended
     return message
-
-
-def _compile_then_meet(*arguments):
-    compiled = compile_eagerly(*arguments)
-    return lambda *inputs: (dist.barrier(), compiled(*inputs))[1]
 
 
 def test_rank_with_other_options_is_named_with_them(ranks):

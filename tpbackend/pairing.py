@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,20 @@ import torch.distributed as dist
 from torch import fx
 
 from .compat.distributed import resolve_group, why_custom
+from .compat.fx import argument
 from .graph.aliases import mutates, views_of
 from .graph.collectives import WAIT, Collective, Kind, as_collective, collectives
 from .graph.editing import emit
+from .graph.merging import stands_for
 from .graph.sizes import count_of, normal, product, size_of
-from .ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER, UNREAD_ALL_GATHER
+from .ops import (
+    ALL_GATHER_MATMUL,
+    CONFIRM_MERGED,
+    MATMUL_ALL_GATHER,
+    MATMUL_ALL_REDUCE,
+    MATMUL_REDUCE_SCATTER,
+    UNREAD_ALL_GATHER,
+)
 from .options import Options
 from .report import Decision
 from .runtime import diagnosis, loopback
@@ -28,7 +37,12 @@ _KINDS = {
     MATMUL_REDUCE_SCATTER: Kind.REDUCE_SCATTER,
     MATMUL_ALL_REDUCE: Kind.ALL_REDUCE,
 }
-_SAME_BYTES = (aten.reshape.default, aten.view.dtype)
+
+
+def guard(graph: fx.Graph, options: Options) -> None:
+    mark_unread_gathers(graph)
+    name_sites(graph)
+    count_twins(graph, options)
 
 
 def _is_unread_gather(collective: Collective) -> bool:
@@ -43,15 +57,12 @@ def mark_unread_gathers(graph: fx.Graph) -> None:
             emit(gather.node, UNREAD_ALL_GATHER, gather.inputs[0], gather.ranks, gather.group)
 
 
-def name_sites(graph: fx.Graph, original: Collection[fx.Node], shards: Collection[fx.Node]) -> None:
-    """Name each fused gather that sends one of the `original` graph's `shards` as it is, and so can run plainly."""
+def name_sites(graph: fx.Graph) -> None:
+    """Name each fused gather that has not converted its shard, and so can pair with a plain one."""
     fused = graph.find_nodes(op="call_function", target=ALL_GATHER_MATMUL)
     digest = zlib.crc32(" ".join(node.name for node in graph.nodes).encode()) if fused else 0
     for node in fused:
-        shard: Any = node.args[0]
-        while shard not in original and shard.target in _SAME_BYTES:
-            shard = shard.args[0]
-        if shard in shards:
+        if not argument(node, "recipe"):
             node.update_kwarg("site", f"{digest:08x} {node.name}")
 
 
@@ -64,8 +75,16 @@ def _looks(node: fx.Node) -> tuple[Any, ...]:
     return _KINDS[node.target], node.args[-1], product([size_of(size) for size in node.meta["val"][0].shape])
 
 
-def count_twins(graph: fx.Graph) -> None:
-    """If one rank fuses only the first of two like collectives and another only the second, they must not pair up."""
+def _confirm_merged(reduction: Collective, twins: int, options: Options) -> None:
+    at = reduction.node
+    # The reduction's own input would gain a reader, and could no longer be overwritten.
+    nothing = emit(at, aten.empty.memory_format, [1], device=at.meta["val"].device)
+    what = (reduction.kind.name.lower(), reduction.reduction, stands_for(reduction), twins)
+    emit(at, CONFIRM_MERGED, nothing, *what, options.kernels, options.timeout_s, reduction.group)
+
+
+def count_twins(graph: fx.Graph, options: Options) -> None:
+    """If one rank fuses or merges the first of two like collectives and another the second, they must not pair up."""
     in_flight: Counter[Hashable] = Counter()
     unwaited: dict[fx.Node, Hashable] = {}
     for node in graph.nodes:
@@ -75,6 +94,8 @@ def count_twins(graph: fx.Graph) -> None:
             and not _is_unread_gather(collective)
         ):
             unwaited[node] = _looks(node)
+            if stands_for(collective) > 1 and node.prev.target is not CONFIRM_MERGED:
+                _confirm_merged(collective, in_flight[unwaited[node]], options)
             in_flight[unwaited[node]] += 1
         elif node.target is WAIT and node.args[0] in unwaited:
             in_flight[unwaited.pop(node.all_input_nodes[0])] -= 1

@@ -10,7 +10,7 @@ from torch import fx
 from . import pairing, report, tracelog
 from .compat import inductor
 from .context import Context, Ledger
-from .graph.collectives import WAIT, Kind, collectives
+from .graph.collectives import WAIT, collectives
 from .graph.editing import copy_shared_inputs
 from .graph.matmuls import beside_matmul
 from .graph.padding import fill_empty_pads
@@ -66,15 +66,11 @@ class Pipeline:
     def _rewrite(self, graph: fx.Graph, phase: str, ledger: Ledger) -> None:
         verifier = Verifier(graph) if self.options.verify else None
         ahead_of_time = inductor.compiling_ahead_of_time()
-        original = set(graph.nodes)
-        shards = {gather.inputs[0] for gather in collectives(graph, Kind.ALL_GATHER)}
         for stage in Stage:
             if stage is Stage.MUTATE and self.options.strict:
                 _refuse_unfused(graph, phase, ledger)
             if stage is Stage.MUTATE and not ahead_of_time:
-                pairing.mark_unread_gathers(graph)
-                pairing.name_sites(graph, original, shards)
-                pairing.count_twins(graph)
+                pairing.guard(graph, self.options)
             for found in self.passes:
                 if found.rewrite.stage is stage and not (ahead_of_time and _is_our_fusion(found)):
                     self._apply(found, graph, phase, ledger, verifier)
@@ -106,7 +102,10 @@ class Pipeline:
 
 
 def _is_our_fusion(found: Found) -> bool:
-    return found.rewrite.stage is Stage.FUSE and found.origin == "tpbackend"
+    """These passes leave operators in the graph that run in Python."""
+    return found.origin == "tpbackend" and (
+        found.rewrite.stage is Stage.FUSE or found.rewrite.name == "merge_collectives"
+    )
 
 
 def _slots(rewrite: object) -> dict[str, object]:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import tpbackend
 from tests.support.ranks import device
+from tpbackend.compat.inductor import compile_eagerly
 from tpbackend.ops.library import choose
 from tpbackend.pipeline import Pipeline
 
@@ -138,6 +139,16 @@ def on_both_kernels(function):
         with on_triton():
             results.append(function())
     return results
+
+
+def meeting_after_compiling():
+    """Ranks then start each compiled graph together, so that a short timeout does not depend on their compile times."""
+
+    def compile_then_meet(*arguments):
+        compiled = compile_eagerly(*arguments)
+        return lambda *inputs: (dist.barrier(), compiled(*inputs))[1]
+
+    return mock.patch("tpbackend.compat.inductor.compile_eagerly", compile_then_meet)
 
 
 def compile_program(function, dynamic=False, **options):

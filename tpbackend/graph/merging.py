@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..compat.distributed import resolve_group, why_custom
 from ..compat.fx import CASTS, argument
 from .aliases import mutates
 from .chains import keeps_order, moves_elements, operands
@@ -45,7 +46,7 @@ class Merger:
         for other in others:
             total = emit(at, aten.add.Tensor, total, other)
         at.replace_input_with(self.into.inputs[0], laid_out_like(at, total, self.into.inputs[0]))
-        at.meta[_STANDS_FOR] = sum(term.collective.node.meta.get(_STANDS_FOR, 1) for term in self.terms)
+        at.meta[_STANDS_FOR] = sum(stands_for(term.collective) for term in self.terms)
         for term in self.terms[:-1]:
             (add,) = term.path[-1].users
             (rest,) = (operand for operand in add.all_input_nodes if operand is not term.path[-1])
@@ -54,9 +55,13 @@ class Merger:
             erase_unused(term.path)
 
 
+def stands_for(collective: Collective) -> int:
+    return collective.node.meta.get(_STANDS_FOR, 1)
+
+
 def state_mergers(result: fx.Node, collective: Collective) -> None:
     """Tell the fused operator that gives `result`. A peer that also reads a term has not merged, and must not pair."""
-    if count := collective.node.meta.get(_STANDS_FOR):
+    if (count := stands_for(collective)) > 1:
         result.all_input_nodes[0].update_kwarg("merged", count)
 
 
@@ -65,7 +70,7 @@ def mergers(graph: fx.Graph) -> list[Merger]:
     for collective in collectives(graph, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER):
         source = collective.inputs[0]
         linear = collective.reduction in ("sum", "avg") and source.meta["val"].is_floating_point()
-        if not linear or mutates(collective.node) or collective.configured or collective.group is None:
+        if not linear or mutates(collective.node) or collective.configured or not _can_confirm(collective.group):
             continue
         path = [collective.node]
         while (reader := _only_reader(path[-1])) and _is_linear(reader) and operands(reader) == path[-1:]:
@@ -78,6 +83,14 @@ def mergers(graph: fx.Graph) -> list[Merger]:
         for (total, *_), terms in alike.items()
         if len(terms) > 1 and not mutation_between(terms[0].collective.node, total)
     ]
+
+
+def _can_confirm(group: str | None) -> bool:
+    """Whether its ranks can check, as they run, that all have merged alike."""
+    try:
+        return group is not None and why_custom(resolve_group(group)) is None
+    except (RuntimeError, ValueError):  # it is made later
+        return True
 
 
 def _only_reader(node: fx.Node) -> fx.Node | None:

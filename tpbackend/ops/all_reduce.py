@@ -14,6 +14,7 @@ from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import matmul_tile
 from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place, reduction_text
+from .merged import confirm
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
 
@@ -58,6 +59,8 @@ def _run(
         total = product.clone() if keep else product
         if ranks == 1 or m * n == 0:
             return total
+        if merged > 1:
+            confirm(call, product.device, kernels, timeout_s, group)
         return restored(c10d.wait_tensor(c10d.all_reduce_(permuted(total, layout), reduction, group)), layout)
 
     how = reduction_text(reduction, merged)

@@ -14,6 +14,7 @@ from ..triton_kernels.launch import chip_of
 from ..triton_kernels.scatter import Problem, matmul_reduce_scatter, matmul_tile
 from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place, reduction_text
+from .merged import confirm
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 
 
@@ -52,6 +53,8 @@ def _scatter(
         dealt = product.view(problem.shape).transpose(0, 1)
         if ranks == 1 or dealt.numel() == 0:
             return dealt[0].clone()
+        if merged > 1:
+            confirm(call, product.device, kernels, timeout_s, group)
         return restored(distributed.reduce_scatter(permuted(dealt, layout), reduction, ranks, group), layout)
 
     how = reduction_text(reduction, merged)

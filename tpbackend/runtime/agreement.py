@@ -37,21 +37,33 @@ class Agreement:
         details = differences(board_of(self.group), self.call, missing)
         return PeerError(f"{self.call}: {name_ranks(missing)} did not {what} within {self.timeout_s:g} s{details}")
 
-    def exchange(self, note: Any) -> list[Any]:
+    def exchange(self, note: Any, what: str = "join in setting up the workspace") -> list[Any]:
         """Every rank's note, in rank order. No rank returns before all have called."""
-        board, notes = board_of(self.group), {self.group.rank(): [note]}
+        board, notes = board_of(self.group), {self.group.rank(): note}
         with self.in_step():
             board.rounds += 1
             if board.rounds == 1:
                 board.post("greeting", board.token)
-            board.post(f"{board.token}/{board.rounds}", note)
+            # A peer is one round ahead at most, so two keys are enough, and the store does not grow.
+            board.post(f"{board.token}/{board.rounds % 2}", [board.rounds, note])
             missing = board.peers
             for _ in polls(self.timeout_s):
                 for peer in filter(board.knows, missing):
-                    notes[peer] = board.read(f"{board.tokens[peer]}/{board.rounds}", peer)
-                if not (missing := [peer for peer in missing if not notes.get(peer)]):
-                    return [notes[rank][0] for rank in range(board.ranks)]
-            raise self.absence(missing, "join in setting up the workspace")
+                    for number, theirs in board.read(f"{board.tokens[peer]}/{board.rounds % 2}", peer):
+                        if number == board.rounds:
+                            notes[peer] = theirs
+                if not (missing := [peer for peer in missing if peer not in notes]):
+                    return [notes[rank] for rank in range(board.ranks)]
+            raise self.absence(missing, what)
+
+    def match(self, wish: str, what: str = "make the call") -> None:
+        """Raise on every rank unless all have the same wish."""
+        wishes = self.exchange(wish, what)
+        with self.in_step():
+            for rank, other in enumerate(wishes):
+                if other != wish:
+                    ours = f"rank {self.group.rank()} calls {wish}"
+                    raise PeerError(f"ranks disagree: {ours}, but rank {rank} calls {other}")
 
     def require(self, problem: str | None) -> None:
         """Raise on every rank if any has a problem."""

@@ -14,7 +14,7 @@ from ..triton_kernels.state import MAX_RANKS, Need
 from . import journal, loopback, routes, shared_memory, symmetric_memory
 from .agreement import Agreement, UnavailableError
 from .board import board_of
-from .faults import PeerError, sign
+from .faults import sign
 from .memory import Memory
 from .workspace import Workspace
 
@@ -34,13 +34,22 @@ class _Holding(Generic[W]):
     # The smallest first. All but the last are outgrown, but some rank has a CUDA graph that replays on them.
     workspaces: list[W] = field(default_factory=list)
     refused_bytes: float = math.inf  # a slot of this size could not be had
-    refusal: str = ""  # why a call last had no workspace
-    calls: int = 0
-    fused_at: dict[str, bool] = field(default_factory=dict)  # for each site that has been reached
 
 
-_holdings: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[type, torch.device], _Holding]]
-_holdings = weakref.WeakKeyDictionary()
+class _Holdings(dict[tuple[type, torch.device], _Holding]):
+    """A group's, for each kind of workspace, and what its ranks count across the kinds."""
+
+    def __init__(self) -> None:
+        self.refusal = ""  # why a call last had no workspace
+        self.calls = 0
+        self.fused_at: dict[str, bool] = {}  # for each site that has been reached
+
+    @property
+    def workspaces(self) -> list[Workspace]:
+        return [workspace for holding in self.values() for workspace in holding.workspaces]
+
+
+_holdings: weakref.WeakKeyDictionary[dist.ProcessGroup, _Holdings] = weakref.WeakKeyDictionary()
 
 
 def workspace_for(
@@ -58,34 +67,34 @@ def workspace_for(
     """
     group = resolve_group(group_name)
     try:
-        holding = _holdings[group][kind, device]
+        holding = (holdings := _holdings[group])[kind, device]
     except KeyError:
-        holding = _holdings.setdefault(group, {}).setdefault((kind, device), _Holding())
+        holding = (holdings := _holdings.setdefault(group, _Holdings())).setdefault((kind, device), _Holding())
     # The first that fits, so that a rank which replays a graph meets one which makes the same call afresh.
     found = next((w for w in holding.workspaces if need.slot_bytes <= w.slot_bytes and need.flags <= w.flags), None)
     try:
         if found is None or need.length > MAX_LENGTH:
             if _round_up(need.slot_bytes, _SLOT_STEP) >= holding.refused_bytes:
-                raise UnavailableError(holding.refusal)
+                raise UnavailableError(holdings.refusal)
             _check_limits(group, need)
         if (
             site
-            and not holding.fused_at.get(site[0])
-            and not _fuses_at(holding, Agreement(group, call, timeout_s), *site)
+            and not holdings.fused_at.get(site[0])
+            and not _fuses_at(holdings, Agreement(group, call, timeout_s), *site)
         ):
             journal.note(journal.Event(group_name, call, "plain", "a peer does not read the result", fallback=True))
             return None
-        holding.calls += 1
+        holdings.calls += 1
         if found is not None:
             return found
         # Ordinary tensors, even if the first call comes under inference_mode or a default device.
         with torch.inference_mode(False), torch.device("cpu"):
             return _grow(holding, kind, Agreement(group, call, timeout_s), device, need)
     except UnavailableError as reason:
-        if not holding.refusal:
+        if not holdings.refusal:
             log.warning("group %r runs plain collectives in place of fused ones: %s", group_name, reason)
-        holding.refusal = str(reason)
-        journal.note(journal.Event(group_name, call, "plain", holding.refusal, fallback=True))
+        holdings.refusal = str(reason)
+        journal.note(journal.Event(group_name, call, "plain", holdings.refusal, fallback=True))
         return None
 
 
@@ -102,17 +111,17 @@ def _check_limits(group: dist.ProcessGroup, need: Need) -> None:
         raise UnavailableError(f"a matrix has {need.length:,} rows or columns, and the kernels serve {MAX_LENGTH:,}")
 
 
-def _fuses_at(holding: _Holding[W], agreement: Agreement, site: str, shard_bytes: int) -> bool:
+def _fuses_at(holdings: _Holdings, agreement: Agreement, site: str, shard_bytes: int) -> bool:
     def announced() -> set[int]:
-        return {peer for workspace in holding.workspaces for peer in workspace.announced()}
+        return {peer for workspace in holdings.workspaces for peer in workspace.announced()}
 
-    if site not in holding.fused_at:
+    if site not in holdings.fused_at:
         # The host does not see the calls of a graph that it replays, so it cannot count on from there.
-        blind = loopback.serves(agreement.group) or any(workspace.in_graphs() for workspace in holding.workspaces)
-        holding.fused_at[site] = blind or routes.peers_fuse(agreement, holding.calls + 1, shard_bytes, announced)
-    if not holding.fused_at[site]:
+        blind = loopback.serves(agreement.group) or any(workspace.in_graphs() for workspace in holdings.workspaces)
+        holdings.fused_at[site] = blind or routes.peers_fuse(agreement, holdings.calls + 1, shard_bytes, announced)
+    if not holdings.fused_at[site]:
         routes.post_plain_gather(agreement.group, shard_bytes)
-    return holding.fused_at[site]
+    return holdings.fused_at[site]
 
 
 def _round_up(size: int, least_step: int) -> int:
@@ -127,13 +136,8 @@ def _meet(agreement: Agreement, device: torch.device, wish: str, captured: bool 
         torch.cuda.synchronize(device)
     if loopback.serves(agreement.group):
         return captured
-    notes = agreement.exchange([wish, captured])
-    with agreement.in_step():
-        for rank, (other, _) in enumerate(notes):
-            if other != wish:
-                ours = f"rank {agreement.group.rank()} calls {wish}"
-                raise PeerError(f"ranks disagree: {ours}, but rank {rank} calls {other}")
-    return any(captured for _, captured in notes)
+    agreement.match(wish, "join in setting up the workspace")
+    return any(agreement.exchange(captured))
 
 
 def _grow(holding: _Holding[W], kind: type[W], agreement: Agreement, device: torch.device, need: Need) -> W:
@@ -146,7 +150,7 @@ def _grow(holding: _Holding[W], kind: type[W], agreement: Agreement, device: tor
         slot_bytes, flags = max(slot_bytes, workspaces[-1].slot_bytes), max(flags, workspaces[-1].flags)
     if not alone:
         with agreement.in_step():
-            routes.post_arrival(group, holding.calls)
+            routes.post_arrival(group, _holdings[group].calls)
         if workspaces:  # a peer whose call still fits is waiting there, and both then learn that they differ
             workspaces[-1].meet(sign(agreement.call), agreement.timeout_s)
 
