@@ -31,7 +31,7 @@ def ranks():
     pools = {}
 
     def pool(size, device="cpu"):
-        if (size, device) not in pools or not pools[size, device].processes:
+        if (size, device) not in pools or pools[size, device].closed:
             pools[size, device] = Ranks(size, device)
         return pools[size, device]
 

@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "tpbackend": {"compat", "graph", "ops", "report", "runtime", "triton_kernels", ""},
     "passes": {"", "graph", "ops"},
     "tpbackend/report": {"", "report", "graph", "ops", "runtime", "triton_kernels", "compat"},
+    "tpbackend/testing": {"", "testing", "graph", "runtime", "compat"},
     "tpbackend/graph": {"graph", "compat"},
     "tpbackend/ops": {"ops", "runtime", "triton_kernels", "compat"},
     "tpbackend/runtime": {"runtime", "triton_kernels", "compat"},

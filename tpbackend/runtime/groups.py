@@ -69,6 +69,8 @@ def workspace_for(
     try:
         holding = (holdings := _holdings[group])[kind, device]
     except KeyError:
+        if getattr(group, "simulated", False):  # by tpbackend.testing, which has only the plain collectives
+            return None
         holding = (holdings := _holdings.setdefault(group, _Holdings())).setdefault((kind, device), _Holding())
     # The first that fits, so that a rank which replays a graph meets one which makes the same call afresh.
     found = next((w for w in holding.workspaces if need.slot_bytes <= w.slot_bytes and need.flags <= w.flags), None)

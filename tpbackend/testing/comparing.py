@@ -1,0 +1,78 @@
+"""Tell a wrong result from one that was rounded differently."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from ..compat.recording import storage_of
+from .simulator import Fault, Outcome
+
+_MARGIN = 4
+_NOISY_RUNS = 8
+
+
+def _named(outcome: Outcome) -> dict[str, torch.Tensor]:
+    inputs = {f"input {index}": x for index, x in enumerate(outcome.inputs)}
+    return inputs | {f"output {index}": x for index, x in enumerate(outcome.outputs)}
+
+
+def _on_all_ranks(outcomes: Sequence[Outcome]) -> Iterator[tuple[tuple[int, str], torch.Tensor]]:
+    return (((rank, name), x) for rank, outcome in enumerate(outcomes) for name, x in _named(outcome).items())
+
+
+def _form(x: torch.Tensor) -> str:
+    strides = [stride if size > 1 and x.numel() else "any" for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return f"{list(x.shape)} {x.dtype} with strides [{', '.join(map(str, strides))}]"
+
+
+def _check_forms(rank: int, actual: Outcome, expected: Outcome) -> None:
+    if len(actual.outputs) != len(expected.outputs):
+        raise Fault(f"on rank {rank}, there are {len(actual.outputs)} outputs in place of {len(expected.outputs)}")
+    ours, theirs = _named(actual), _named(expected)
+    for name in theirs:
+        if _form(ours[name]) != _form(theirs[name]):
+            raise Fault(f"on rank {rank}, {name} is {_form(ours[name])} in place of {_form(theirs[name])}")
+    memory = {name: (storage_of(ours[name]), storage_of(theirs[name])) for name in theirs}
+    for (a, (a_now, a_before)), (b, (b_now, b_before)) in itertools.combinations(memory.items(), 2):
+        if a_now == b_now and a_before != b_before:
+            raise Fault(f"on rank {rank}, {b} now shares its memory with {a}")
+
+
+def _distances(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Zero between equal infinities and between NaNs, and infinite between either and a number."""
+    a, b = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b))
+    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
+
+
+def _rounding(x: torch.Tensor) -> float:
+    return torch.finfo(x.dtype).eps * x.double().abs().nan_to_num(0, 0).max().item() if x.is_floating_point() else 0
+
+
+def compare(
+    actual: Sequence[Outcome], expected: Sequence[Outcome], rerun: Callable[[torch.Generator], Sequence[Outcome]]
+) -> None:
+    """Raise a `Fault` unless rounding explains all differences.
+
+    How much it explains depends on the program: terms may cancel, or pass through a narrow dtype. So `rerun` repeats
+    the original with noise in the last bit of every value, and a tensor may be a few times as far off as that makes it.
+    """
+    for rank, pair in enumerate(zip(actual, expected, strict=True)):
+        _check_forms(rank, *pair)
+    ours, theirs = dict(_on_all_ranks(actual)), dict(_on_all_ranks(expected))
+    errors = {key: _distances(ours[key], x) for key, x in theirs.items() if not torch.equal(ours[key], x)}
+    errors = {key: error for key, error in errors.items() if error.max() > _MARGIN * _rounding(theirs[key])}
+    for seed in range(_NOISY_RUNS):
+        if not errors:
+            return
+        noisy = dict(_on_all_ranks(rerun(torch.Generator().manual_seed(seed))))
+        for key in list(errors):
+            moved = _distances(noisy[key], theirs[key])
+            # An element at the edge of overflow excuses only itself.
+            if (errors[key] <= _MARGIN * moved.clamp(min=moved.nan_to_num(0, 0).max())).all():
+                del errors[key]
+    for (rank, name), error in errors.items():
+        place = [int(index) for index in torch.unravel_index(error.argmax(), error.shape)] if error.ndim else []
+        got, wanted = (side[rank, name][tuple(place)].item() for side in (ours, theirs))
+        what = f"{name} is changed" if name.startswith("input") else f"{name} is wrong"
+        raise Fault(f"on rank {rank}, {what}: element {place} is {got:.8g} in place of {wanted:.8g}")
