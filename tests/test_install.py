@@ -93,6 +93,18 @@ def test_install_from_a_git_url_needs_no_import(repository, tmp_path):
     assert outcomes == ["fused"] * 4
 
 
+@pytest.mark.slow
+def test_install_from_the_wheel_has_the_command(wheel, tmp_path):
+    python, variables = environment(tmp_path, wheel)
+    command = [python, next(tmp_path.glob("lib/*/site-packages/bin/tpbackend"))]
+    output = run([*command, "doctor", "--device", "cpu"], cwd=tmp_path, env=variables)
+    assert f"in {tmp_path}" in output
+    assert output.endswith("ran fused, and equal their reference: 2 ranks on CPUs\n")
+    small = ["--nodes", "50", "--depths", "--codegen", "eager"]
+    output = run([*command, "bench", "passes", *small], cwd=tmp_path, env=variables)
+    assert re.search(r"^layers +50 +\d+ +4 ", output, re.MULTILINE)
+
+
 def test_install_from_the_wheel_runs_the_demo(wheel, tmp_path):
     python, variables = environment(tmp_path, wheel)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

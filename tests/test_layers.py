@@ -14,7 +14,8 @@ import tpbackend.graph
 ROOT = Path(__file__).parents[1]
 
 MAY_IMPORT = {
-    "tpbackend": {"compat", "graph", "ops", "report", "runtime", "triton_kernels", ""},
+    "tpbackend/command": {"", "command", "benchmarks", "compat", "report", "runtime", "triton_kernels"},
+    "tpbackend": {"command", "compat", "graph", "ops", "report", "runtime", "triton_kernels", ""},
     "passes": {"", "graph", "ops"},
     "tpbackend/report": {"", "report", "graph", "ops", "runtime", "triton_kernels", "compat"},
     "tpbackend/testing": {"", "testing", "graph", "runtime", "compat"},

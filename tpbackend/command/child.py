@@ -1,0 +1,20 @@
+"""What the processes that `doctor` starts have in common."""
+
+import json
+import math
+import signal
+import sys
+
+_LONGEST_ALARM_S = 1 << 30
+
+
+def arguments() -> list[str]:
+    """The job's own. From here on, the process ends soon after its time is up, even if `doctor` has been killed."""
+    signal.alarm(min(math.ceil(float(sys.argv[2])) + 5, _LONGEST_ALARM_S))
+    return sys.argv[3:]
+
+
+def note(value: object) -> None:
+    """Tell `doctor`. Libraries write to the standard output, and a crash must lose nothing."""
+    with open(sys.argv[1], "a") as notes:
+        notes.write(json.dumps(value) + "\n")
