@@ -13,9 +13,9 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tpbackend
-from tests.support.pages import DOCS, blocks
-from tpbackend import hooks, options
-from tpbackend.plugins import BUILT_IN
+from tests.support.pages import DOCS, blocks, save_files
+from tests.test_install import OFFLINE, PIP, run
+from tpbackend import hooks, options, plugins
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,9 +28,33 @@ def sharded_model():
     return {"torch": torch, "model": model, "x": torch.randn(4, 8, requires_grad=True)}
 
 
+def frameworks():
+    """The `name` of a small model, and a `train` that compiles with Inductor."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 8}
+    LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("llama")
+    theirs = sharded_model()
+    return {"name": "llama", "train": torch.no_grad()(lambda: torch.compile(theirs["model"])(theirs["x"]))}
+
+
+GETTING_STARTED = """
+assert [each.outcome for each in decisions(clear=True)] == ["fused"] * 6
+with torch.no_grad():
+    model(input_ids=torch.ones(1, 4, dtype=torch.long, device=model.device), use_cache=False)
+assert [each.outcome for each in decisions() if each.kind == "all_reduce"] == ["fused"] * 2
+"""
+WRITING_A_PASS = """
+assert [str(each) for each in decisions()][0] in open("try_it.py").read()
+test_values_stay_the_same()
+"""
+
 # Each page, what makes the names that it takes for granted, and code that checks what it left. A page runs as one
 # script in an empty folder, as rank 0 of 2 in the fake group. With None for the names it gets none, and no group.
+# A block that starts with a file's name in a comment is also saved as that file.
 PAGES = {
+    "getting-started.md": (frameworks, GETTING_STARTED),
+    "writing-a-pass.md": (None, WRITING_A_PASS),
     "options.md": (sharded_model, "model(x); assert [each.outcome for each in decisions()] == ['fused', 'fused']"),
 }
 
@@ -42,6 +66,12 @@ def test_code_of_the_page_runs(page, tmp_path, monkeypatch):
     given, check = PAGES[page]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TPBACKEND_CODEGEN", "eager")
+    monkeypatch.setenv("TPBACKEND_FUSE", "always")
+    for name, value in {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}.items() if given else ():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(plugins, "_registry", plugins._Registry())
+    monkeypatch.syspath_prepend(tmp_path)
+    save_files(page, tmp_path)
     script = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", script)
     torch.compiler.reset()
@@ -59,12 +89,37 @@ def test_code_of_the_page_runs(page, tmp_path, monkeypatch):
             dist.destroy_process_group()
 
 
+@pytest.mark.exhaustive
+def test_plugin_page_works_from_an_empty_folder(tmp_path):
+    save_files("writing-a-pass.md", tmp_path)
+    assert "fused (skip_lone_gathers" in run([sys.executable, "try_it.py"], cwd=tmp_path)
+    assert "1 passed" in run([sys.executable, "-m", "pytest"], cwd=tmp_path)
+
+
+def test_package_of_the_plugin_page_is_found(tmp_path, monkeypatch):
+    save_files("writing-a-pass.md", tmp_path)
+    run([*PIP, "install", *OFFLINE, "--target", tmp_path / "packages", tmp_path])
+    monkeypatch.syspath_prepend(tmp_path / "packages")
+    sys.modules.pop("my_passes", None)
+    origins = {found.rewrite.name: found.origin for found in plugins.discover()}
+    del sys.modules["my_passes"]
+    assert origins["skip_lone_gathers"] == "my-passes"
+
+
+def test_variables_on_the_options_page_are_valid(monkeypatch):
+    settings = [word for block in blocks("options.md", "sh") for word in block.text.split() if "TPBACKEND_" in word]
+    for setting in settings:
+        monkeypatch.setenv(*setting.split("="))
+    assert {setting.partition("=")[0].removeprefix("TPBACKEND_").lower() for setting in settings} <= {*options.NAMES}
+    assert options.parse({}, plugins.BUILT_IN, ())[0] != options.Options()
+
+
 def test_every_hook_option_pass_and_public_name_is_documented():
     manual = "".join(path.read_text() for path in DOCS.glob("*.md"))
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
     hook_names = [name for name in vars(hooks) if name.startswith("tpbackend_")]
     methods = [name for name in vars(tpbackend.Context) if not name.startswith("_")]
-    names = {*hook_names, *options.NAMES, *BUILT_IN, *tpbackend.__all__, *methods}
+    names = {*hook_names, *options.NAMES, *plugins.BUILT_IN, *tpbackend.__all__, *methods}
     assert hook_names
     assert not names - set(re.findall(r"\w+", code))
 

@@ -98,7 +98,8 @@ def _refuse_clashes(passes: Iterable[Found]) -> None:
     origins: dict[str, str] = {}
     for found in passes:
         if (name := found.rewrite.name) in origins:
-            raise ValueError(f"packages {origins[name]!r} and {found.origin!r} both define the pass {name!r}")
+            fix = "rename one, uninstall one, or drop its call of register_pass"
+            raise ValueError(f"packages {origins[name]!r} and {found.origin!r} both define the pass {name!r}; {fix}")
         origins[name] = found.origin
 
 
