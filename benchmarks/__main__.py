@@ -10,6 +10,9 @@ RIGS = ("solo", "link", "real")
 BENCHMARKS = {
     "table": "the fused operators beside async-TP; a rig alone, such as 'solo', means this",
     "block": "a Llama 3 block, forward and backward; 'block cpu' needs no GPU",
+    "sweep": "fuse='auto' beside no fusion and every path, from 1 token to 32,768; 'sweep cpu' needs no GPU",
+    "profile": "write this machine's rates for the cost model; 'profile cpu' needs no GPU",
+    "decode": "a decoding step of Llama 3 blocks",
     "forms": "gathered logits and weight gradients",
     "tiles": "every tile on every shape",
     "passes": "the time that the passes add to a compilation; needs no GPU",

@@ -14,8 +14,6 @@ from .rigs import DTYPE, Loopback, Rig
 from .shapes import Shape
 from .timing import Run
 
-_SMALL_MESSAGE = 256 << 10
-
 
 def _fast_link(rig: Rig) -> bool:
     return not (isinstance(rig, Loopback) and rig.link)
@@ -28,23 +26,14 @@ def _slices(rig: Rig, sizes: collect.Problem) -> Iterator[tuple[slice, str]]:
         yield slice(start, stop), "engine" if by_engine else "two shots" if two_shots else "one shot"
 
 
-def gathered(rig: Loopback, own: torch.Tensor) -> torch.Tensor:
-    """`own` on top of the peers' buffers. Small ones come in one kernel, as a collective library would bring them."""
-    if own.nbytes < _SMALL_MESSAGE:
-        return torch.stack([own, *(rig.buffer(peer, own.shape, DTYPE) for peer in range(1, rig.ranks))])
-    parts = own.new_empty(rig.ranks, *own.shape)
-    rig.all_gather(parts, own)
-    return parts
-
-
 def _all_reduce(rig: Rig, product: torch.Tensor, one_shot: bool) -> torch.Tensor:
     if not isinstance(rig, Loopback):
         dist.all_reduce(product)
         return product
     if one_shot:
-        return gathered(rig, product).sum(0)
+        return rig.gathered(product).sum(0)
     share = product.flatten()[: product.numel() // rig.ranks // 8 * 8]
-    return gathered(rig, gathered(rig, share).sum(0))
+    return rig.gathered(rig.gathered(share).sum(0))
 
 
 def _expected(rig: Loopback, sizes: collect.Problem, product: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
@@ -57,7 +46,7 @@ def _expected(rig: Loopback, sizes: collect.Problem, product: torch.Tensor, actu
             own[: pushed.shape[1]] += pushed[1:].float().sum(0)
             pushed[0] = own[: pushed.shape[1]]
             continue
-        peers = gathered(rig, own.to(DTYPE))[1:]
+        peers = rig.gathered(own.to(DTYPE))[1:]
         own += peers.sum(0, dtype=torch.float32)
         if way == "two shots":
             # A 16-byte vector is either a sum, or a copy of one peer's. This rank must have summed about its share.

@@ -41,6 +41,9 @@ class CopyingGroup(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(self, outs: list, inputs: list, options: object = None) -> _Work:
         return self._start(self.rig.reduce_scatter, outs, inputs)
 
+    def allreduce(self, tensors: list, options: object = None) -> _Work:
+        return self._start(self.rig.all_reduce, tensors, tensors)
+
     # Later PyTorch's names.
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced

@@ -9,7 +9,6 @@ from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER
 from tpbackend.triton_kernels import collect
 
 from . import results, timing
-from .all_reduce import gathered
 from .operators import Problem
 from .rigs import DTYPE, Loopback
 from .shapes import LLAMA_8B, LLAMA_70B
@@ -28,11 +27,11 @@ def _logits(rig: Loopback, tokens: int, k: int) -> Problem:
     height = collect.Problem(rig.ranks, tokens, n, DTYPE, None).slice_rows()
 
     def unfused() -> torch.Tensor:
-        return gathered(rig, x @ weight).transpose(0, 1).flatten(1)
+        return rig.gathered(x @ weight).transpose(0, 1).flatten(1)
 
     def expected() -> list[torch.Tensor]:
         # A peer's slot holds one slice of rows at a time.
-        whole = torch.cat([gathered(rig, rows) for rows in (x @ weight).split(height)], 1)
+        whole = torch.cat([rig.gathered(rows) for rows in (x @ weight).split(height)], 1)
         return [whole.transpose(0, 1).flatten(1).float()]
 
     def fused() -> list[torch.Tensor]:
@@ -51,10 +50,10 @@ def _weight_gradient(rig: Loopback, form: str, tokens: int, k: int, widths: tupl
 
     runs: dict[str, timing.Run] = {
         "tpbackend": lambda: ALL_GATHER_MATMUL(shard[None], weights, [], DTYPE, False, form, False, "", *settings),
-        "no fusion": lambda: products(gathered(rig, shard).flatten(0, 1)),
+        "no fusion": lambda: products(rig.gathered(shard).flatten(0, 1)),
         "matmul": lambda: products(whole),
     }
-    return Problem(runs, lambda: products(gathered(rig, shard).flatten(0, 1).float()))
+    return Problem(runs, lambda: products(rig.gathered(shard).flatten(0, 1).float()))
 
 
 def problems(rig: Loopback) -> Iterator[tuple[str, Problem]]:

@@ -59,14 +59,18 @@ def save(path: Path, run: dict[str, Any]) -> None:
     path.write_text(json.dumps({"version": FORMAT_VERSION, **run}, indent=1) + "\n")
 
 
-def plot(path: Path, title: str, rows: list[Row]) -> None:
+def new_figure(path: Path, inches: tuple[float, float]) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         print(f"{path} was not drawn, since matplotlib is not installed.", file=sys.stderr)
-        return
+        return None
+    return Figure(figsize=inches, layout="constrained")
 
-    figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
+
+def plot(path: Path, title: str, rows: list[Row]) -> None:
+    if (figure := new_figure(path, (8, 1.2 + 0.36 * len(rows)))) is None:
+        return
     axes = figure.subplots()
     for index, name in enumerate(contenders(rows[0])):
         positions = [number + (index - 1) * 0.27 for number in range(len(rows))]

@@ -16,6 +16,7 @@ from tpbackend.runtime.sharing import gpu_sharing
 from tpbackend.triton_kernels.scatter import Problem
 
 DTYPE = torch.bfloat16
+_SMALL_MESSAGE = 256 << 10
 
 
 def _random_bytes(size: int, *, on_host: bool) -> torch.Tensor:
@@ -66,8 +67,24 @@ class Loopback:
         return self.memory[rank].view(dtype)[storage_offset:][: math.prod(shape)].view(shape)
 
     def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> None:
-        for rank, part in enumerate(out.view(self.ranks, *shard.shape)):
-            part.copy_(self.buffer(rank, shard.shape, shard.dtype) if rank else shard)
+        """Small messages come in one kernel, as a collective library would bring them."""
+        shards = [shard, *(self.buffer(rank, shard.shape, shard.dtype) for rank in range(1, self.ranks))]
+        if shard.nbytes < _SMALL_MESSAGE:
+            torch.stack(shards, out=out.view(self.ranks, *shard.shape))
+        else:
+            for part, source in zip(out.view(self.ranks, *shard.shape), shards, strict=True):
+                part.copy_(source)
+
+    def gathered(self, own: torch.Tensor) -> torch.Tensor:
+        self.all_gather(parts := own.new_empty(self.ranks, *own.shape), own)
+        return parts
+
+    def all_reduce(self, out: torch.Tensor, whole: torch.Tensor) -> None:
+        """In one shot, or as a scatter and a gather where that is quicker."""
+        if whole.nbytes <= (32 << 10 if self.link else 512 << 10) or whole.numel() % self.ranks:
+            torch.sum(self.gathered(whole), 0, out=out)
+        else:
+            self.all_gather(out, self.gathered(whole.view(self.ranks, -1)[0]).sum(0))
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor) -> None:
         parts = torch.empty_like(whole)

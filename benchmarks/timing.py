@@ -14,23 +14,25 @@ _ROUNDS = 15
 _capture_stream = functools.cache(torch.cuda.Stream)
 
 
-def captured(run: Run) -> torch.cuda.CUDAGraph:
+def captured(run: Run, calls: int = _CALLS) -> torch.cuda.CUDAGraph:
     # Autograd ties tensors to the stream that first used them, so the warm-up runs where the capture will.
     stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for _ in range(3):
+        for _ in range(min(calls, 3)):
             run()
-    with torch.cuda.graph(graph, stream=stream):
-        for _ in range(_CALLS):
+        torch.cuda.synchronize()
+        graph.capture_begin()  # `torch.cuda.graph` also collects garbage, which takes longer than most timings
+        for _ in range(calls):
             run()
+        graph.capture_end()
     return graph
 
 
-def in_turn(runs: Mapping[str, Run]) -> dict[str, float]:
+def in_turn(runs: Mapping[str, Run], rounds: int = _ROUNDS) -> dict[str, float]:
     """The median microseconds of each run. They take turns, so that all meet the same clocks."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             run()  # the timed run is queued behind this one, which hides its launch
@@ -42,10 +44,11 @@ def in_turn(runs: Mapping[str, Run]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def device_microseconds(runs: Mapping[str, Run]) -> dict[str, float]:
+def device_microseconds(runs: Mapping[str, Run], calls: int = _CALLS, rounds: int = _ROUNDS) -> dict[str, float]:
     """One call's time on the device, replayed from a CUDA graph."""
-    graphs = {name: captured(run) for name, run in runs.items()}
-    return {name: total / _CALLS for name, total in in_turn({n: graph.replay for n, graph in graphs.items()}).items()}
+    torch.cuda.empty_cache()  # of the last graphs' pools, which a capture could not free
+    replays = {name: captured(run, calls).replay for name, run in runs.items()}
+    return {name: total / calls for name, total in in_turn(replays, rounds).items()}
 
 
 def host_microseconds(run: Run) -> float:

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 from torch import fx
 
 from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import Kind, Refusal, collectives, prove_reduced_product
-from tpbackend.ops import MATMUL_ALL_REDUCE
+from tpbackend.graph import Collective, Kind, Refusal, collectives, prove_norm, prove_reduced_product
+from tpbackend.ops import MATMUL_ALL_REDUCE, MATMUL_ALL_REDUCE_NORM
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,18 @@ class MatmulAllReduce:
             match prove_reduced_product(reduce):
                 case Refusal() as refusal:
                     context.left(reduce, refusal)
+                case product if _runs_in_triton(reduce, context) and (normed := prove_norm(product)):
+                    context.fused(reduce, str(normed))
+                    normed.fuse(MATMUL_ALL_REDUCE_NORM, context.options.kernels, context.options.timeout_s)
                 case product:
                     context.fused(reduce, str(product))
                     product.fuse(MATMUL_ALL_REDUCE, context.options.kernels, context.options.timeout_s)
+
+
+def _runs_in_triton(reduce: Collective, context: Context) -> bool:
+    """Elsewhere, Inductor's own norm is the quicker."""
+    kernels = context.options.kernels
+    return kernels == "triton" or (kernels == "auto" and reduce.node.meta["val"].is_cuda)
 
 
 @hookimpl

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from . import profiles
+
 _CHOICES = {"fuse": ("auto", "always"), "kernels": ("auto", "triton", "aten"), "codegen": ("inductor", "eager")}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _LONGEST_TIMEOUT_S = 1e9  # the kernels count nanoseconds in 63 bits
@@ -21,6 +23,7 @@ class Options:
     strict: bool = False
     verify: bool = False
     timeout_s: float = 600.0
+    profile: str | None = None  # the file's rates as text, so that the cache key covers them
 
 
 NAMES = tuple(option.name for option in fields(Options))
@@ -45,7 +48,7 @@ def _from_text(name: str, text: str, variable: str) -> object:
             return float(text)
         except ValueError:
             return text
-    return text if name in _CHOICES else _TRUTH.get(text.lower(), text)
+    return text if name in _CHOICES or name == "profile" else _TRUTH.get(text.lower(), text)
 
 
 def _checked(name: str, value: Any, origin: str, pass_names: Collection[str]) -> Any:
@@ -59,6 +62,10 @@ def _checked(name: str, value: Any, origin: str, pass_names: Collection[str]) ->
             if pass_name not in pass_names:
                 raise unknown("pass" if origin.startswith("option") else f"pass in {origin},", pass_name, pass_names)
             _checked("strict", on, f"the switch of pass {pass_name!r}", pass_names)
+    elif name == "profile":
+        if not isinstance(value, str | os.PathLike | None):
+            raise ValueError(f"{origin} must be the path of a file from 'tpbackend bench profile', not {value!r}")
+        return None if value is None else str(profiles.load(value))
     elif name == "timeout_s":
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise ValueError(f"{origin} must be a positive, finite number of seconds, not {value!r}")

@@ -22,6 +22,7 @@ from .ops import (
     CONFIRM_MERGED,
     MATMUL_ALL_GATHER,
     MATMUL_ALL_REDUCE,
+    MATMUL_ALL_REDUCE_NORM,
     MATMUL_REDUCE_SCATTER,
     UNREAD_ALL_GATHER,
 )
@@ -36,6 +37,7 @@ _KINDS = {
     MATMUL_ALL_GATHER: Kind.ALL_GATHER,
     MATMUL_REDUCE_SCATTER: Kind.REDUCE_SCATTER,
     MATMUL_ALL_REDUCE: Kind.ALL_REDUCE,
+    MATMUL_ALL_REDUCE_NORM: Kind.ALL_REDUCE,
 }
 
 
@@ -107,6 +109,7 @@ def post_decisions(options: Options, decisions: Sequence[Decision]) -> None:
     """Let a peer whose fused call times out say why. This waits for nobody, and changes nothing that is compiled."""
     fusable = {kind.name.lower() for kind in _KINDS.values()}
     settings = {name: getattr(options, name) for name in ("passes", "fuse", "kernels")}
+    settings["profile"] = options.profile and f"rates {zlib.crc32(options.profile.encode()):08x}"
     for name in {decision.group for decision in decisions if dist.is_initialized()}:
         with contextlib.suppress(RuntimeError, ValueError):  # the group may be gone
             if name is None or why_custom(group := resolve_group(name)) or loopback.serves(group):

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from . import pairing, report, tracelog
+from .choices import label_calls
 from .compat import inductor
 from .context import Context, Ledger
 from .graph.collectives import WAIT, collectives
@@ -71,6 +72,7 @@ class Pipeline:
                 _refuse_unfused(graph, phase, ledger)
             if stage is Stage.MUTATE and not ahead_of_time:
                 pairing.guard(graph, self.options)
+                label_calls(graph, self.options, ledger)
             for found in self.passes:
                 if found.rewrite.stage is stage and not (ahead_of_time and _is_our_fusion(found)):
                     self._apply(found, graph, phase, ledger, verifier)

@@ -181,7 +181,14 @@ def _collect(
 
 
 def matmul_collect(
-    call: Call, tile: Tile, problem: Problem, terms: Terms, epilogue: Epilogue, keep: bool, side_by_side: bool
+    call: Call,
+    tile: Tile,
+    problem: Problem,
+    terms: Terms,
+    epilogue: Epilogue,
+    keep: bool,
+    side_by_side: bool,
+    serial: bool = False,
 ) -> list[torch.Tensor]:
     """All ranks' products, reduced or gathered, then this rank's own if `keep` is set. Nothing may be empty."""
     (ranks, m, n, dtype, reduction), like = problem, terms[0][0]
@@ -190,7 +197,7 @@ def matmul_collect(
     else:
         result = operands.empty_matrix(ranks * m, n, like, dtype)
         out = result.unflatten(0, (m, ranks)).transpose(0, 1) if side_by_side else result.unflatten(0, (ranks, m))
-    product = Product(terms, epilogue, operands.empty_matrix(m, n, like, dtype) if keep else None)
+    product = Product(terms, epilogue, operands.empty_matrix(m, n, like, dtype) if keep else None, serial)
     chip = chip_of(like.device)
     for start, stop, by_engine in slices(chip, call.fast_link, problem):
         if stop - start == m:

@@ -106,6 +106,7 @@ def plan(
     join = [Branch.JOIN] * by_engine
     if not weights:
         counters = ceil_div(len(gathered), tile.m) * BLOCK_COUNTERS.value
+        copies = [step for step in copies if not isinstance(step, Write)]  # no kernel follows the flag
         return [rows, *copies, *join, Launch(end_alone, 1, (call.state, counters), (by_engine,), rows.build)]
     right, transposed = operands.describe_weights(weights, tile.k, tile.n)
     outputs = operands.three([describe(product, tile.m, tile.n // 2) for product in products])

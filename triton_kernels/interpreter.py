@@ -78,6 +78,25 @@ def await_count(counter: tl.tensor, count: tl.tensor, scope: str, hopper: bool) 
     return count
 
 
+def store_pair(addresses: tl.tensor, mask: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
+    words = addresses.to(tl.pointer_type(tl.int64))
+    tl.atomic_xchg(words, low, mask, sem="release", scope="sys")
+    tl.atomic_xchg(words + 1, high, mask, sem="release", scope="sys")
+
+
+def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    words = addresses.to(tl.pointer_type(tl.int64))
+    low, high = (
+        tl.where(mask, tl.atomic_or(at, 0, mask, sem="acquire", scope="sys"), other) for at in (words, words + 1)
+    )
+    return low, high
+
+
+def pause(like: tl.tensor) -> tl.tensor:
+    time.sleep(0.0005)
+    return _like(like, np.full(_values(like).shape, time.monotonic_ns(), np.int64), tl.int64)
+
+
 def _widened(x: tl.tensor) -> np.ndarray:
     if not x.dtype.is_fp8():
         return _values(x.to(tl.float32))
@@ -104,7 +123,7 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(ptx, stand_in.__name__).fn: stand_in
     for stand_in in (
         *(spin_until, trap_where, release, release_each, release_tile),
-        *(count_tile, await_count, multiply, round_to),
+        *(count_tile, await_count, store_pair, load_pair, pause, multiply, round_to),
     )
 }
 _lock = threading.Lock()

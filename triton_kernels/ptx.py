@@ -189,6 +189,53 @@ def await_count(counter: tl.tensor, count: tl.tensor, scope: tl.constexpr, hoppe
 
 
 @triton.jit
+def store_pair(addresses: tl.tensor, mask: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
+    """Store two adjacent words. A relaxed store at system scope reaches any device whole, each word by itself.
+
+    That is enough for words that carry their own flags, since they publish no other memory.
+    """
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        mov.b32 $0, 0;
+        setp.ne.b32 p, $2, 0;
+        @p st.relaxed.sys.global.v2.b64 [$1], {$3, $4};
+        }""",
+        "=&r,l,r,l,l,~{memory}",
+        [addresses, mask.to(tl.int32), low, high],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The counterpart of `store_pair`. It is never served from L1, so polling sees a peer's store."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        mov.b64 $0, $4;
+        mov.b64 $1, $4;
+        setp.ne.b32 p, $3, 0;
+        @p ld.relaxed.sys.global.v2.b64 {$0, $1}, [$2];
+        }""",
+        "=&l,=&l,l,r,l,~{memory}",
+        [addresses, mask.to(tl.int32), other],
+        dtype=(tl.int64, tl.int64),
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def pause(like: tl.tensor) -> tl.tensor:
+    """Give way for a moment, and return each lane's time in nanoseconds."""
+    code: tl.constexpr = "nanosleep.u32 20; mov.u64 $0, %globaltimer; // $1"
+    return tl.inline_asm_elementwise(code, "=l,l", [like], dtype=tl.int64, is_pure=False, pack=1)
+
+
+@triton.jit
 def _on_hopper(instruction: tl.constexpr, hopper: tl.constexpr) -> None:
     if hopper:
         tl.inline_asm_elementwise(instruction + " // $0", "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1)

@@ -64,6 +64,7 @@ class Product(NamedTuple):
     terms: Terms
     epilogue: Epilogue
     kept: torch.Tensor | None  # gets a copy of the partial product
+    serial: bool = False  # cuBLAS computes it where it can, before anything is sent
 
     def columns(self, start: int, stop: int) -> "Product":
         def cut(matrix: torch.Tensor | None) -> torch.Tensor | None:
@@ -71,11 +72,11 @@ class Product(NamedTuple):
 
         dtype, row_scale, column_scale, addend, fast_accumulation = self.epilogue
         epilogue = Epilogue(dtype, row_scale, cut(column_scale), cut(addend), fast_accumulation)
-        return Product([(a, b[:, start:stop]) for a, b in self.terms], epilogue, cut(self.kept))
+        return Product([(a, b[:, start:stop]) for a, b in self.terms], epilogue, cut(self.kept), self.serial)
 
     def rows(self, start: int, stop: int) -> "Product":
         kept = None if self.kept is None else self.kept[start:stop]
-        return Product([(a[start:stop], b) for a, b in self.terms], self.epilogue.rows(start, stop), kept)
+        return Product([(a[start:stop], b) for a, b in self.terms], self.epilogue.rows(start, stop), kept, self.serial)
 
     @property
     def depth(self) -> int:
@@ -84,6 +85,10 @@ class Product(NamedTuple):
     @property
     def suits_cublas(self) -> bool:
         return self.kept is None and len(self.terms) == 1 and suits_cublas(*self.terms[0], self.epilogue)
+
+    @property
+    def comes_first(self) -> bool:
+        return self.serial and self.kept is None and all(suits_cublas(*term, self.epilogue) for term in self.terms)
 
 
 def matmul_tile(chip: Chip, operand: torch.dtype, epilogue: Epilogue, m: int, n: int) -> Tile:
@@ -110,15 +115,13 @@ def matmul_launch(
     chip: Chip,
     tile: Tile,
     call: Call,
-    terms: Terms,
-    epilogue: Epilogue,
+    product: Product,
     partial: torch.Tensor,
     order: tuple[int, int, int],
     push: bool,
-    kept: torch.Tensor | None = None,
 ) -> Launch:
-    """Write the product to `partial`, and to `kept`. `order` is the kernel's `first_block`, `hands` and `group`."""
-    terms = _fitted(chip, terms)
+    """Write the product to `partial`. `order` is the kernel's `first_block`, `hands` and `group`."""
+    terms, epilogue, kept = _fitted(chip, product.terms), product.epilogue, product.kept
     (m, n), weights, dtype = partial.shape, [b for _, b in terms], terms[0][0].dtype
     blocks, columns, half = ceil_div(m, tile.m), ceil_div(n, tile.n), (tile.m, tile.n // 2)
     left = [describe(operands.aligned(a), tile.m, tile.k) for a, _ in terms]
@@ -161,13 +164,12 @@ def fill_slot(
     chip: Chip, tile: Tile, call: Call, product: Product, partial: torch.Tensor, order: tuple[int, int, int]
 ) -> list[Step]:
     """Write the product to `partial`, which is in this rank's slot, and flag its tiles to every rank."""
-    terms, epilogue, kept = product
-    if not (tuning.multiplies_first(tile, product.depth) and product.suits_cublas):
-        return [matmul_launch(chip, tile, call, terms, epilogue, partial, order, push=False, kept=kept)]
+    if not (product.comes_first or (tuning.multiplies_first(tile, product.depth) and product.suits_cublas)):
+        return [matmul_launch(chip, tile, call, product, partial, order, push=False)]
     count = ceil_div(partial.shape[0], tile.m) * ceil_div(partial.shape[1], tile.n)
     build = tuning.companion_build(chip, early=False)
     flag = Launch(release_tiles, ceil_div(count, _FLAGGED_TILES), (call.state, count), (_FLAGGED_TILES,), build)
-    return [_await_slots(chip, call), Multiply(*terms[0], epilogue, partial), flag]
+    return [_await_slots(chip, call), Multiply(product.terms, product.epilogue, partial), flag]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -224,9 +226,7 @@ def _push_tiles(
     first = (call.rank + 1) * problem.inner // tile.m % blocks
     group = max(min(problem.inner // tile.m, ceil_div(chip.multiprocessors, columns)), ceil_div(blocks, _COUNTERS))
     yield Branch.FORK
-    yield matmul_launch(
-        chip, tile, call, product.terms, product.epilogue, partial, (first, 1, group), push=True, kept=product.kept
-    )
+    yield matmul_launch(chip, tile, call, product, partial, (first, 1, group), push=True)
     for counter, position in enumerate(range(0, blocks, group)):
         start, height = (first + position) % blocks, min(group, blocks - position)
         yield Await(call.address(ARRIVED.value + counter), height * columns)
@@ -242,7 +242,7 @@ def _push_chunks(chip: Chip, call: Call, problem: Problem, product: Product, par
     for distance in range(1, segments + 1):
         segment = (call.rank + distance) % segments
         start, stop = segment * problem.inner, (segment + 1) * problem.inner
-        yield Multiply(lefts[segment], right, product.epilogue.rows(start, stop), outs[segment])
+        yield Multiply([(lefts[segment], right)], product.epilogue.rows(start, stop), outs[segment])
         if segment % problem.ranks != call.rank:
             yield Branch.FORK
             yield from _sends(call, problem, partial, start, stop)
@@ -263,6 +263,10 @@ def plan_push(
         (ranks,),
         tuning.companion_build(chip, early=False),
     )
+    if product.comes_first:
+        first, whole = (call.rank + 1) * inner, Multiply(product.terms, product.epilogue, partial)
+        sends = [*_sends(call, problem, partial, first, problem.m), *_sends(call, problem, partial, 0, first)]
+        return [_await_slots(chip, call), whole, Branch.FORK, *sends, Branch.JOIN, total]
     if tuning.multiplies_in_chunks(chip, tile, inner, n, product.depth) and product.suits_cublas:
         return [*_push_chunks(chip, call, problem, product, partial), Branch.JOIN, total]
     return [*_push_tiles(chip, tile, call, problem, product, partial), Branch.JOIN, total]
@@ -280,7 +284,7 @@ def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, product: Produ
 
 
 def matmul_reduce_scatter(
-    call: Call, tile: Tile, problem: Problem, terms: Terms, epilogue: Epilogue, keep: bool
+    call: Call, tile: Tile, problem: Problem, terms: Terms, epilogue: Epilogue, keep: bool, serial: bool = False
 ) -> list[torch.Tensor]:
     """This rank's rows of the sum of all ranks' products, then its own product if `keep`. Nothing may be empty."""
     like = terms[0][0]
@@ -288,9 +292,9 @@ def matmul_reduce_scatter(
     out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like, problem.dtype)
     kept = operands.empty_matrix(problem.m, problem.n, out) if keep else None
     if len(slices := problem.slices()) == 1:
-        _reduce(chip, tile, call, problem, Product(terms, epilogue, kept), out)
+        _reduce(chip, tile, call, problem, Product(terms, epilogue, kept, serial), out)
     else:
-        product, start = Product(_fitted(chip, terms), epilogue, kept), 0
+        product, start = Product(_fitted(chip, terms), epilogue, kept, serial), 0
         for part in slices:
             _reduce(chip, tile, call, part, product.columns(start, start + part.n), out[:, start : start + part.n])
             start += part.n

@@ -25,7 +25,8 @@ STAGED = tl.constexpr(48)  # pieces of the shard that are in the slot
 READERS_DONE = tl.constexpr(64)  # programs that have finished reading slots
 MATMULS_DONE = tl.constexpr(80)  # programs of a gather's matmul that have finished
 SHARES_DONE = tl.constexpr(96)  # for each tile that several programs share: how many have done their steps
-ARRIVED = tl.constexpr(224)  # from here on: counters of the rows that have arrived, or the tiles that may leave
+TICKETS = tl.constexpr(224)  # of the low-latency kernel: its calls so far, above 32 bits of pieces handed out
+ARRIVED = tl.constexpr(240)  # from here on: counters of the rows that have arrived, or the tiles that may leave
 BLOCK_COUNTERS = tl.constexpr(16)  # for each block of a gather's rows: a total, then one for each part of a row
 
 # A mailbox.

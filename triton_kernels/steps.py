@@ -15,7 +15,7 @@ from triton.compiler import CompiledKernel
 
 from . import driver, interpreter
 from .launch import Launch, checked, chip_of
-from .products import Epilogue, multiply
+from .products import Epilogue, Terms, multiply
 
 
 class Copy(NamedTuple):
@@ -39,8 +39,7 @@ class Await(NamedTuple):
 
 
 class Multiply(NamedTuple):
-    left: torch.Tensor
-    right: torch.Tensor
+    terms: Terms
     epilogue: Epilogue
     out: torch.Tensor
 
@@ -92,7 +91,7 @@ def _run_on_gpu(
         elif isinstance(step, Write):
             driver.call("cuStreamWriteValue32_v2", side.handle, *step, 0)
         elif isinstance(step, Multiply):
-            multiply([(step.left, step.right)], step.epilogue, step.out)
+            multiply(*step)
         elif isinstance(step, Await):
             driver.call("cuStreamWaitValue32_v2", side.handle, *step, 0)
         elif step is Branch.FORK:
@@ -108,7 +107,7 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
         elif isinstance(step, Copy):
             ctypes.memmove(*step)
         elif isinstance(step, Multiply):
-            multiply([(step.left, step.right)], step.epilogue, step.out)
+            multiply(*step)
         elif isinstance(step, Write):
             ctypes.c_uint32.from_address(step.flag).value = step.value
         elif isinstance(step, Await) and (count := ctypes.c_uint32.from_address(step.counter).value) != step.value:

@@ -36,6 +36,8 @@ _COMPANION_REGISTERS = 136
 # Adding up a shared tile takes as long as this many steps of its matmul.
 _JOIN_STEPS, _STEPS_PER_SHARE = 20, 2
 
+LARGE_MESSAGE = 256 << 10  # bytes from one rank to another
+
 GROUP_ROWS = 2048  # in one sweep over the columns, which a wave then covers as a square
 
 # In the time that an SM takes to compute this many elements, the copies beside the matmuls bring one row.
@@ -127,7 +129,7 @@ def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:
     The kernel has the least latency. But while its loads queue on a slow link, they stall the matmul on the same SM,
     and before Hopper it cannot run beside the matmul at all.
     """
-    return message_bytes >= 256 << 10 and not (fast_link and chip.hopper)
+    return message_bytes >= LARGE_MESSAGE and not (fast_link and chip.hopper)
 
 
 @functools.cache

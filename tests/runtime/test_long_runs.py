@@ -16,8 +16,9 @@ from tests.support.programs import compile_program, gather, pending_work, randn,
 from tests.support.ranks import Ranks, device
 from tpbackend.ops import MATMUL_ALL_REDUCE
 from tpbackend.runtime import groups
-from tpbackend.triton_kernels import collect, state, tuning
+from tpbackend.triton_kernels import collect, packets, state, tuning
 
+PATHS = ["overlapped"] * 4 + ["low latency"] * 3 + ["serial"] * 2
 KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
 
 
@@ -28,11 +29,14 @@ def _mixed_calls(kernels, calls, largest, group=None):
         jitter.delayed() as nap,
         mock.patch.object(tuning, "uses_copy_engine", lambda chip, fast_link, size: size % 3 == 0),
         mock.patch.object(collect, "takes_two_shots", lambda fast_link, problem: problem.m % 4 == 0),
+        mock.patch.object(packets, "takes_two_shots", lambda ranks, size: size % 3 == 0),
     ):
         for seed in range(calls):
             nap()
             sizes = chance.randint(1, largest), 8 * chance.randint(1, largest // 4)
-            wrong += exact.errors(chance.choice(exact.OPERATORS), seed, *sizes, kernels, group)
+            wrong += exact.errors(
+                chance.choice(exact.OPERATORS), seed, *sizes, kernels, group, path=chance.choice(PATHS)
+            )
     return int(wrong)
 
 

@@ -5,9 +5,8 @@ import functools
 import torch
 import torch.distributed as dist
 
-from tests.support.operators import gather_matmul, matmul_scatter
 from tests.support.ranks import device
-from tpbackend.ops import MATMUL_ALL_GATHER, MATMUL_ALL_REDUCE
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER
 
 OPERATORS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "matmul_all_gather")
 DEPTH = 16
@@ -24,18 +23,19 @@ def operands(seed, rows, columns, ranks):
     return _numbers()[:ranks, start : start + rows * ranks], _numbers()[7, start : start + columns].T
 
 
-def run(operator, lefts, weight, kernels="auto", group=None, timeout_s=100.0):
+def run(operator, lefts, weight, kernels="auto", group=None, timeout_s=100.0, path=""):
     group = group or dist.group.WORLD
     left, settings = lefts[group.rank()], (kernels, timeout_s, group.size(), group.group_name)
-    product = ([left], [weight], [], left.dtype, False, False)
+    product = ([weight], [], left.dtype, False)
     match operator:
         case "all_gather_matmul":
-            return gather_matmul(left[None], [weight], False, *settings)[0]
+            return ALL_GATHER_MATMUL(left[None], *product, "G @ W", False, "", *settings, path=path)[0]
         case "matmul_reduce_scatter":
-            return matmul_scatter([left[None]], [weight], "sum", *settings)[0]
+            inner = len(left) // group.size()
+            return MATMUL_REDUCE_SCATTER([left[None]], *product, False, inner, "sum", *settings, path=path)[0][0]
         case "matmul_all_reduce":
-            return MATMUL_ALL_REDUCE(*product, "sum", *settings)[0]
-    return MATMUL_ALL_GATHER(*product, False, *settings)[0]
+            return MATMUL_ALL_REDUCE([left], *product, False, "sum", *settings, path=path)[0]
+    return MATMUL_ALL_GATHER([left], *product, False, False, *settings, path=path)[0]
 
 
 def expected(operator, lefts, weight, group=None):
@@ -45,7 +45,7 @@ def expected(operator, lefts, weight, group=None):
     return products.sum(0) if operator == "matmul_all_reduce" else products.flatten(0, 1)
 
 
-def errors(operator, seed=0, rows=4, columns=8, kernels="auto", group=None, timeout_s=100.0):
+def errors(operator, seed=0, rows=4, columns=8, kernels="auto", group=None, timeout_s=100.0, path=""):
     """How many elements of one call's result are wrong, as a tensor."""
     given = operands(seed, rows, columns, dist.get_world_size(group))
-    return (run(operator, *given, kernels, group, timeout_s) != expected(operator, *given, group)).sum()
+    return (run(operator, *given, kernels, group, timeout_s, path) != expected(operator, *given, group)).sum()

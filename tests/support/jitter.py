@@ -14,6 +14,7 @@ from tpbackend.runtime import host
 from tpbackend.triton_kernels import interpreter, ptx
 
 _spin_until, _release, _release_tile = ptx.spin_until, ptx.release, ptx.release_tile
+_store_pair, _load_pair = ptx.store_pair, ptx.load_pair
 
 
 @triton.jit
@@ -44,6 +45,18 @@ def release_tile(due, flags, value, hopper: tl.constexpr):
     _release_tile(due, flags, value, hopper)
 
 
+@triton.jit
+def store_pair(addresses, mask, low, high):
+    _nap()
+    _store_pair(addresses, mask, low, high)
+
+
+@triton.jit
+def load_pair(addresses, mask, other):
+    _nap()
+    return _load_pair(addresses, mask, other)
+
+
 @contextlib.contextmanager
 def delayed():
     """On a GPU, use this in new ranks: it changes the kernels that they compile."""
@@ -62,12 +75,11 @@ def delayed():
 
         return run
 
-    stand_ins = {step.fn: slowed(interpreter._STAND_INS[step.fn]) for step in (_spin_until, _release, _release_tile)}
+    steps = (_spin_until, _release, _release_tile, _store_pair, _load_pair)
+    stand_ins = {step.fn: slowed(interpreter._STAND_INS[step.fn]) for step in steps}
     with contextlib.ExitStack() as stack:
         if device().type == "cuda":
-            stack.enter_context(
-                mock.patch.multiple(ptx, spin_until=spin_until, release=release, release_tile=release_tile)
-            )
+            stack.enter_context(mock.patch.multiple(ptx, **{step.__name__: globals()[step.__name__] for step in steps}))
         stack.enter_context(mock.patch.multiple(host, _post=slowed(host._post), _take=slowed(host._take)))
         stack.enter_context(mock.patch.dict(interpreter._STAND_INS, stand_ins))
         stack.callback(interpreter._interpreted.cache_clear)

@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 import tpbackend
 from tests.support.ranks import device
 from tpbackend.compat.inductor import compile_eagerly
+from tpbackend.ops import paths
 from tpbackend.ops.library import choose
+from tpbackend.ops.rates import Path
 from tpbackend.pipeline import Pipeline
 
 c10d = torch.ops._c10d_functional
@@ -128,6 +130,7 @@ def on_triton():
         for name, module in list(sys.modules.items()):
             if name.startswith("tpbackend.ops.") and hasattr(module, "choose"):
                 stack.enter_context(mock.patch.object(module, "choose", chooser))
+        stack.enter_context(mock.patch.dict(paths._FORCED, {paths.AUTO: Path.OVERLAPPED}))
         yield
     assert chooser.called
 
@@ -152,6 +155,9 @@ def meeting_after_compiling():
 
 
 def compile_program(function, dynamic=False, **options):
+    """At the tests' sizes the cost model would never reach the overlapped kernels, so those are the default here."""
+    if options.get("kernels") == "triton" or (dist.is_initialized() and device().type == "cuda"):
+        options.setdefault("fuse", "always")
     options = {"codegen": "eager", "verify": True, "timeout_s": 200, **options}
     return torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=dynamic, options=options)
 

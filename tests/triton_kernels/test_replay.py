@@ -24,7 +24,7 @@ def _launch_on_a_copy(chip, tile, call, operands):
 
 
 def _multiply(chip, tile, call, operands):
-    return [steps.Multiply(operands[0], operands[0], Epilogue(torch.float32), operands[0])]
+    return [steps.Multiply([(operands[0], operands[0])], Epilogue(torch.float32), operands[0])]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from .converting import prove_converted
 from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
 from .gathers import Consumers, prove_consumers
 from .merging import mergers
+from .norms import prove_norm
 from .product_gathers import prove_gathered_product
 from .refusals import Refusal
 from .scatters import Producers, prove_producers
@@ -31,6 +32,7 @@ __all__ = [
     "prove_consumers",
     "prove_converted",
     "prove_gathered_product",
+    "prove_norm",
     "prove_producers",
     "prove_reduced_product",
     "readers",

@@ -26,7 +26,7 @@ class ReducedProduct:
         partial, reduce = self.partial, self.partial.collective
         arguments = (*partial.terms(), *partial.epilogue(), reduce.reduction)
         total, *kept = emit_parts(partial.place, operator, *arguments, kernels, timeout_s, self.ranks, reduce.group)
-        state_layout(total, partial.held.map.flat)
+        state_layout(total, reduce, partial.held.map.flat)
         state_mergers(total, reduce)
         at = reduce.node
         result = rearrange(at, total, IndexMap.identity(shape_of(total)).flat, partial.held.map.flat, shape_of(at))

@@ -13,6 +13,7 @@ from .conversions import EXTREMES, Conversion, Per, prove_conversion
 from .editing import emit, erase_unused, is_contiguous, is_dense, laid_out_like, rearrange, reshape
 from .gathers import Consumers
 from .index_map import IndexMap
+from .layouts import state_origin
 from .refusals import Refusal
 from .sizes import shape_of
 from .waits import first_overwrite, readers, wait_before
@@ -78,6 +79,7 @@ class _Replay:
         # The scales go first, as they would queue behind the old gather. That goes next, to overlap the new one.
         converted = self.local[conversion.steps[conversion.targets[0]].recipe]
         self.gather = Collective(self._start_gather(self.old.next, converted), Kind.ALL_GATHER)
+        state_origin(self.gather.node, self.old)
         entry = self._regrouped(conversion.targets[0])
         for index, target in enumerate(conversion.targets):
             same = reshape(target, entry, shape_of(target))

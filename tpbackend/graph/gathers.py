@@ -144,7 +144,7 @@ class Consumers:
         epilogue = (tensors if any(tensors) else [], matrix.dtypes[1], matrix.fast_accumulation)
         settings = (kernels, timeout_s, self.gather.ranks, self.gather.group)
         products = emit_parts(at, operator, shard, weights, *epilogue, matrix.form, keep, self.recipe, *settings)
-        state_layout(products[0], self.shard.flat)
+        state_layout(products[0], self.gather, self.shard.flat)
         # Last to first, since a matmul's addend may be an earlier one.
         for use, result in reversed(list(zip(self.uses, products, strict=False))):
             use.replace_matmul(result)

@@ -36,7 +36,7 @@ class GatheredProduct:
         arguments = (*partial.terms(), *partial.epilogue(), self.joined is not None)
         settings = (kernels, timeout_s, partial.collective.ranks, partial.collective.group)
         whole, *kept = emit_parts(partial.place, operator, *arguments, *settings)
-        state_layout(whole, partial.held.map.flat)
+        state_layout(whole, partial.collective, partial.held.map.flat)
         order = self.maps[self.joined].flat if self.joined else IndexMap.identity([count_of(root)]).flat
         serve_readers(self.chain, self.maps, self.joined or root, whole, order)
         partial.remove(kept)

@@ -53,7 +53,7 @@ class Producers:
         arguments = ([self._grouped(left) for left in lefts], rights, *self.partial.epilogue(), inner)
         settings = (kernels, timeout_s, self.scatter.ranks, self.scatter.group)
         rows, *kept = emit_parts(at, operator, *arguments, self.scatter.reduction, *settings)
-        state_layout(rows, self.result)
+        state_layout(rows, self.scatter, self.result)
         state_mergers(rows, self.scatter)
         self.replace_scatter(rows, *kept)
 

@@ -1,17 +1,28 @@
 """The fused operators, `torch.ops.tpbackend.*`. They are private: a graph that holds one is not for storing."""
 
-from .all_reduce import MATMUL_ALL_REDUCE
+from .all_reduce import MATMUL_ALL_REDUCE, MATMUL_ALL_REDUCE_NORM
 from .gather import ALL_GATHER_MATMUL
 from .merged import CONFIRM_MERGED
 from .product_gather import MATMUL_ALL_GATHER
 from .scatter import MATMUL_REDUCE_SCATTER
 from .unread_gather import UNREAD_ALL_GATHER
 
+# What each fused operator's collective is to the cost model.
+KINDS = {
+    ALL_GATHER_MATMUL: "gather",
+    MATMUL_ALL_GATHER: "gather",
+    MATMUL_REDUCE_SCATTER: "scatter",
+    MATMUL_ALL_REDUCE: "all_reduce",
+    MATMUL_ALL_REDUCE_NORM: "all_reduce",
+}
+
 __all__ = [
     "ALL_GATHER_MATMUL",
     "CONFIRM_MERGED",
+    "KINDS",
     "MATMUL_ALL_GATHER",
     "MATMUL_ALL_REDUCE",
+    "MATMUL_ALL_REDUCE_NORM",
     "MATMUL_REDUCE_SCATTER",
     "UNREAD_ALL_GATHER",
 ]

@@ -13,23 +13,33 @@ from itertools import takewhile
 import torch
 
 from ..compat import distributed
-from ..runtime.device import KernelWorkspace
+from ..runtime.device import KernelWorkspace, PacketWorkspace
 from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.host import HostWorkspace
-from ..triton_kernels import gather
+from ..triton_kernels import gather, packets
 from ..triton_kernels.contraction import all_gather_contract
 from ..triton_kernels.operands import MAX_OPERANDS
 from ..triton_kernels.products import multiply
 from ..triton_kernels.state import Call, Need
+from .costs import Work
 from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, EPILOGUE_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
+from .paths import route
+from .rates import Path
 
 Result = tuple[torch.Tensor, list[torch.Tensor]]
 
 
 def _term(form: str, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (weight, gathered) if form == "W @ G" else (gathered.T if form == "G.T @ W" else gathered, weight)
+
+
+def work_of(shard: torch.Tensor, weights: list[torch.Tensor], form: str, ranks: int) -> Work:
+    (outer, inner, k), side = shard.shape, 0 if form == "W @ G" else 1
+    rows, depth = (outer * ranks * inner, k) if form == "G @ W" else (k, outer * ranks * inner)
+    sent = (outer * inner * k * shard.itemsize, k * shard.itemsize)
+    return Work("gather", ranks, *sent, False, rows, (depth,), tuple([w.shape[side] for w in weights]), shard.itemsize)
 
 
 def _plainly(shard: torch.Tensor, ranks: int, group: str, layout: Layout) -> torch.Tensor:
@@ -76,6 +86,7 @@ def _run(
     *,
     twins: int = 0,
     layout: Layout = (),
+    path: str = "",
     site: str = "",
 ) -> list[torch.Tensor]:
     epilogues = [epilogue_of(epilogue, dtype, fast_accumulation, index) for index in range(len(weights))]
@@ -84,20 +95,26 @@ def _run(
     gathered: torch.Tensor | None = None
     products: list[torch.Tensor] = []
     settings = (call, timeout_s, (site, shard.nbytes) if site else None)
-    if shard.numel() == 0:
-        gathered = shard.new_empty(shard.shape[0] * ranks * shard.shape[1], shard.shape[2])
-    elif (algorithm := choose(kernels, shard.device, ranks)) is Algorithm.TRITON:
-        if workspace := workspace_for(
-            KernelWorkspace, group, shard.device, gather.requirements(shard, ranks), *settings
-        ):
-            launcher, how = (gather.all_gather_matmul, epilogues) if form == "G @ W" else (_contract, form)
-            gathered, products = workspace.run(launcher, sign(call), timeout_s, shard, weights, how)
-    elif algorithm is Algorithm.HOST and (
-        host := workspace_for(HostWorkspace, group, shard.device, Need(shard.nbytes), *settings)
-    ):
-        gathered = _on_host(host, shard, sign(call), timeout_s)
+    (outer, inner, k), device = shard.shape, shard.device
+    algorithm = choose(kernels, device, ranks) if shard.numel() else Algorithm.PLAIN
+    match route(algorithm, path, lambda: work_of(shard, weights, form, ranks), group, device, *settings):
+        case Path.PLAIN:
+            pass
+        case _ if algorithm is Algorithm.HOST:
+            if host := workspace_for(HostWorkspace, group, device, Need(shard.nbytes), *settings):
+                gathered = _on_host(host, shard, sign(call), timeout_s)
+        case Path.PACKETS:
+            exchange = packets.Exchange.gather(ranks, outer, inner * k * shard.itemsize)
+            if post := workspace_for(PacketWorkspace, group, device, exchange.requirements(), *settings):
+                gathered = post.run(packets.swap, sign(call), timeout_s, exchange, shard, (outer * ranks * inner, k))
+        case taken:
+            if workspace := workspace_for(KernelWorkspace, group, device, gather.requirements(shard, ranks), *settings):
+                fused = weights if taken is Path.OVERLAPPED else []
+                contracts = form != "G @ W" and taken is Path.OVERLAPPED
+                launcher, how = (_contract, form) if contracts else (gather.all_gather_matmul, epilogues)
+                gathered, products = workspace.run(launcher, sign(call), timeout_s, shard, fused, how)
     if gathered is None:
-        gathered = _plainly(shard, ranks, group, layout)
+        gathered = _plainly(shard, ranks, group, layout) if shard.numel() else shard.new_empty(outer * ranks * inner, k)
     for index in range(len(products), len(weights)):  # those that no kernel has taken
         products.append(multiply([_term(form, gathered, weights[index])], epilogues[index]))
     return [*products, gathered.contiguous()] if keep else products

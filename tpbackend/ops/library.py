@@ -17,7 +17,8 @@ _library = torch.library.Library("tpbackend", "DEF")
 
 # The last arguments of every operator. Inductor takes the last positional one for the name of the group. `twins` counts
 # the unfused collectives in flight that look the same: a peer that fused one of those must not pair it with this call.
-COMMON_ARGUMENTS = "str kernels, float timeout_s, int ranks, str group, *, int twins=0, SymInt[] layout=[]"
+# `path` is for `paths.route`.
+COMMON_ARGUMENTS = "str kernels, float timeout_s, int ranks, str group, *, int twins=0, SymInt[] layout=[], str path=''"
 # `epilogue` holds a row scale, a column scale and an addend for each product, or nothing if there are none.
 EPILOGUE_ARGUMENTS = "Tensor?[] epilogue, ScalarType dtype, bool fast_accumulation"
 

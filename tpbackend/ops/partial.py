@@ -4,21 +4,43 @@ Their results are what the collective gives this rank, then the partial product 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ..runtime.device import KernelWorkspace, PacketWorkspace
 from ..runtime.faults import sign
 from ..runtime.groups import workspace_for
 from ..runtime.host import HostWorkspace
+from ..triton_kernels import collect, packets, scatter
+from ..triton_kernels.launch import chip_of
 from ..triton_kernels.products import Epilogue, Terms, multiply
 from ..triton_kernels.state import Need
+from .costs import Work
 from .library import EPILOGUE_ARGUMENTS
 
 PRODUCT_ARGUMENTS = f"Tensor[] inputs, Tensor[] weights, {EPILOGUE_ARGUMENTS}, bool keep"
 
+Results = list[torch.Tensor]
+
+
+def product_work(
+    kind: str,
+    ranks: int,
+    merged: int,
+    shape: tuple[int, int],
+    depths: tuple[int, ...],
+    itemsize: int,
+    dtype: torch.dtype,
+) -> Work:
+    m, n = shape
+    message_bytes = m * n * dtype.itemsize // (1 if kind == "gather" else ranks)
+    return Work(kind, ranks, message_bytes, n * dtype.itemsize, merged > 1, m, depths, (n,), itemsize)
+
 
 class Partial(NamedTuple):
+    """The methods that take a group return None if it has no workspace."""
+
     terms: Terms
     epilogue: Epilogue
     keep: bool
@@ -28,22 +50,60 @@ class Partial(NamedTuple):
         return self.terms[0][0].shape[0], self.terms[0][1].shape[1]
 
     @property
+    def row_bytes(self) -> int:
+        return self.terms[0][1].shape[1] * self.epilogue.dtype.itemsize
+
+    @property
     def device(self) -> torch.device:
         return self.terms[0][0].device
+
+    def work(self, kind: str, ranks: int, merged: int = 1) -> Work:
+        depths = tuple([a.shape[1] for a, _ in self.terms])
+        return product_work(kind, ranks, merged, self.shape, depths, self.terms[0][0].itemsize, self.epilogue.dtype)
 
     def nonempty_terms(self) -> Terms:
         """An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles."""
         (a, b), (m, n) = self.terms[0], self.shape
         return [term for term in self.terms if term[0].numel()] or [(a.new_zeros(m, 1), b.new_zeros(1, n))]
 
-    def plainly(self, collective: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
+    def plainly(self, collective: Callable[[torch.Tensor], torch.Tensor]) -> Results:
         """`collective` must return memory of its own."""
         product = multiply(self.terms, self.epilogue)
         return [collective(product)] + [product] * self.keep
 
+    def in_packets(
+        self, exchange: packets.Exchange, shape: tuple[int, ...], group: str, call: str, timeout_s: float
+    ) -> Results | None:
+        workspace = workspace_for(PacketWorkspace, group, self.device, exchange.requirements(), call, timeout_s)
+        if workspace is None:
+            return None
+        return self.plainly(
+            lambda product: workspace.run(packets.swap, sign(call), timeout_s, exchange, product, shape)
+        )
+
+    def in_tiles(
+        self, problem: scatter.Problem | collect.Problem, group: str, call: str, timeout_s: float, *how: bool
+    ) -> Results | None:
+        """`how` is the launcher's last arguments."""
+        launcher: Any
+        if isinstance(problem, scatter.Problem):
+            launcher, widest = scatter.matmul_reduce_scatter, problem.slices()[0]
+            m, n, requirements = widest.m, widest.n, widest.requirements
+        else:
+            launcher, m, n, requirements = collect.matmul_collect, problem.slice_rows(), problem.n, problem.requirements
+        chip = chip_of(self.device)
+        tile = scatter.matmul_tile(chip, self.terms[0][0].dtype, self.epilogue, m, n)
+        # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
+        call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
+        workspace = workspace_for(KernelWorkspace, group, self.device, requirements(tile), call, timeout_s)
+        if workspace is None:
+            return None
+        product = (self.nonempty_terms(), self.epilogue, self.keep)
+        return workspace.run(launcher, sign(call), timeout_s, tile, problem, *product, *how)
+
     def on_host(
         self, combine: Callable[[list[torch.Tensor], int], torch.Tensor], group: str, call: str, timeout_s: float
-    ) -> list[torch.Tensor] | None:
+    ) -> Results | None:
         """`combine` gets every rank's partial product and this rank's number, and must return memory of its own."""
         (m, n), dtype = self.shape, self.epilogue.dtype
         workspace = workspace_for(HostWorkspace, group, self.device, Need(m * n * dtype.itemsize), call, timeout_s)

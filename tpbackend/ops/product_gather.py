@@ -7,10 +7,12 @@ import torch
 
 from ..compat import distributed
 from ..triton_kernels.collect import Problem
-from .all_reduce import collect_in_triton
+from ..triton_kernels.packets import Exchange
 from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place
 from .partial import PRODUCT_ARGUMENTS, Partial
+from .paths import route
+from .rates import Path
 
 
 def _run(
@@ -28,6 +30,7 @@ def _run(
     *,
     twins: int = 0,
     layout: Layout = (),
+    path: str = "",
 ) -> list[torch.Tensor]:
     partial = Partial(list(zip(inputs, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     m, n = partial.shape
@@ -39,15 +42,21 @@ def _run(
         return torch.cat(stacked.chunk(ranks), 1) if side_by_side else stacked
 
     call = f"matmul_all_gather of {[m, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
-    results = None
-    match m * n and choose(kernels, partial.device, ranks):
-        case Algorithm.TRITON:
-            problem = Problem(ranks, m, n, dtype, reduction=None)
-            results = collect_in_triton(partial, problem, group, call, timeout_s, side_by_side=side_by_side)
-        case Algorithm.HOST:
+    algorithm, results = choose(kernels, partial.device, ranks) if m * n else Algorithm.PLAIN, None
+    match route(algorithm, path, lambda: partial.work("gather", ranks), group, partial.device, call, timeout_s):
+        case Path.PLAIN:
+            pass
+        case _ if algorithm is Algorithm.HOST:
             results = partial.on_host(
                 lambda products, _: torch.cat(products, int(side_by_side)), group, call, timeout_s
             )
+        case Path.PACKETS:
+            rows, shape = (m, (m, ranks * n)) if side_by_side else (1, (ranks * m, n))
+            exchange = Exchange.gather(ranks, rows, m // rows * partial.row_bytes)
+            results = partial.in_packets(exchange, shape, group, call, timeout_s)
+        case taken:
+            problem = Problem(ranks, m, n, dtype, reduction=None)
+            results = partial.in_tiles(problem, group, call, timeout_s, side_by_side, taken is Path.SERIAL)
     return results or partial.plainly(collective)
 
 

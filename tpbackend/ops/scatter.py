@@ -4,33 +4,19 @@ Each input is `[outer, length, k]`, with a `k` of its own, and the result is `[o
 than `ranks * inner`, the product is padded with rows of zeros.
 """
 
+import functools
+
 import torch
 
 from ..compat import distributed
-from ..runtime.device import KernelWorkspace
-from ..runtime.faults import sign
-from ..runtime.groups import workspace_for
-from ..triton_kernels.launch import chip_of
-from ..triton_kernels.scatter import Problem, matmul_reduce_scatter, matmul_tile
+from ..triton_kernels.packets import Exchange
+from ..triton_kernels.scatter import Problem
 from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place, reduction_text
 from .merged import confirm
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
-
-
-def _in_triton(
-    partial: Partial, problem: Problem, group: str, call: str, timeout_s: float
-) -> list[torch.Tensor] | None:
-    chip = chip_of(partial.device)
-    widest = problem.slices()[0]
-    tile = matmul_tile(chip, partial.terms[0][0].dtype, partial.epilogue, widest.m, widest.n)
-    # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
-    call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
-    workspace = workspace_for(KernelWorkspace, group, partial.device, widest.requirements(tile), call, timeout_s)
-    if workspace is None:
-        return None
-    product = (partial.nonempty_terms(), partial.epilogue, partial.keep)
-    return workspace.run(matmul_reduce_scatter, sign(call), timeout_s, tile, problem, *product)
+from .paths import route
+from .rates import Path
 
 
 def _scatter(
@@ -41,6 +27,7 @@ def _scatter(
     group: str,
     twins: int,
     layout: Layout,
+    path: str,
     merged: int,
 ) -> list[torch.Tensor]:
     outer, ranks, inner, n, dtype, average = problem
@@ -59,12 +46,18 @@ def _scatter(
 
     how = reduction_text(reduction, merged)
     call = f"matmul_reduce_scatter ({how}) to {[outer, inner, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
-    results = None
-    match outer * inner * n and choose(kernels, partial.device, ranks):
-        case Algorithm.TRITON:
-            results = _in_triton(partial, problem, group, call, timeout_s)
-        case Algorithm.HOST:
+    algorithm, results = choose(kernels, partial.device, ranks) if outer * inner * n else Algorithm.PLAIN, None
+    work = functools.partial(partial.work, "scatter", ranks, merged)
+    match route(algorithm, path, work, group, partial.device, call, timeout_s):
+        case Path.PLAIN:
+            pass
+        case _ if algorithm is Algorithm.HOST:
             results = partial.on_host(combine, group, call, timeout_s)
+        case Path.PACKETS:
+            exchange = Exchange.scatter(ranks, outer, inner * partial.row_bytes, average)
+            results = partial.in_packets(exchange, (outer * inner, n), group, call, timeout_s)
+        case taken:
+            results = partial.in_tiles(problem, group, call, timeout_s, taken is Path.SERIAL)
     return results or partial.plainly(collective)
 
 
@@ -91,6 +84,7 @@ def _run(
     *,
     twins: int = 0,
     layout: Layout = (),
+    path: str = "",
     merged: int = 1,
 ) -> list[torch.Tensor]:
     (outer, length, _), n, full = inputs[0].shape, weights[0].shape[1], ranks * inner
@@ -103,7 +97,7 @@ def _run(
         epilogue = [x if x is None or len(x) == 1 else _padded(x, outer, length, full) for x in epilogue]
     partial = Partial(list(zip(lefts, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     problem = Problem(outer, ranks, inner, n, dtype, average=reduction == "avg")
-    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout, merged)
+    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout, path, merged)
     result = result.view(outer, inner, n)
     if length != full:
         # A bias, or an infinite weight, leaves something in the padding.

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..compat.distributed import current_stream_handle
-from ..triton_kernels import collect, driver
-from ..triton_kernels.state import EPOCH, READY, SIGNATURE_BITS, Call, TrapError, new_state
+from ..triton_kernels import collect, driver, packets
+from ..triton_kernels.state import EPOCH, READY, SIGNATURE_BITS, TICKETS, Call, TrapError, new_state
 from .board import Board
 from .faults import PeerError, Record, watch
 from .memory import Memory, lasting_bytes
@@ -36,6 +36,10 @@ class _Queue:
 
 
 _queues: dict[torch.device, _Queue] = {}
+
+
+def stream_of(device: torch.device) -> int:
+    return current_stream_handle(device) if device.type == "cuda" else 0
 
 
 class KernelWorkspace(Workspace):
@@ -86,3 +90,18 @@ class KernelWorkspace(Workspace):
             with self._queue.lock:
                 self._queue.join(self.device, stream, capturing)
                 return launcher(Call(*fixed, stream, None if capturing else self._graphs), *operands)
+
+
+class PacketWorkspace(KernelWorkspace):
+    """For the low-latency kernel, whose slot is all zeros between calls."""
+
+    def __init__(self, memory: Memory, rank: int, slot_bytes: int, flags: int, board: Board | None) -> None:
+        super().__init__(memory, rank, slot_bytes, flags, board)
+        self.slots[rank].zero_()
+
+    def announced(self) -> list[int]:
+        """Those whose first packet is here, too."""
+        growing, half = super().announced(), int(self.state[TICKETS.value]) >> 32 & 1
+        words = self.slots[self.rank].view(torch.int64)
+        firsts = words[:: packets.region_bytes(self.slot_bytes, self.ranks) // 8][half * self.ranks :][: self.ranks]
+        return growing + firsts.nonzero().flatten().tolist()

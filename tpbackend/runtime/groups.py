@@ -43,6 +43,7 @@ class _Holdings(dict[tuple[type, torch.device], _Holding]):
         self.refusal = ""  # why a call last had no workspace
         self.calls = 0
         self.fused_at: dict[str, bool] = {}  # for each site that has been reached
+        self.fast_links: dict[torch.device, bool] = {}  # once a workspace has shown it
 
     @property
     def workspaces(self) -> list[Workspace]:
@@ -98,6 +99,23 @@ def workspace_for(
         holdings.refusal = str(reason)
         journal.note(journal.Event(group_name, call, "plain", holdings.refusal, fallback=True))
         return None
+
+
+def has_workspace(group_name: str, device: torch.device) -> bool:
+    """Whether the group has, or has had, one on this device."""
+    holdings = _holdings.get(resolve_group(group_name))
+    return holdings is not None and device in holdings.fast_links
+
+
+def has_fast_link(
+    kind: type[W], group_name: str, device: torch.device, call: str, timeout_s: float, site: tuple[str, int] | None
+) -> bool | None:
+    """The ranks find out together, by making a small workspace. None if the call must run the plain collective."""
+    try:
+        return _holdings[resolve_group(group_name)].fast_links[device]
+    except KeyError:
+        workspace = workspace_for(kind, group_name, device, Need(0), call, timeout_s, site)
+        return None if workspace is None else workspace.memory.fast_link
 
 
 def _check_limits(group: dist.ProcessGroup, need: Need) -> None:
@@ -170,6 +188,7 @@ def _grow(holding: _Holding[W], kind: type[W], agreement: Agreement, device: tor
         raise
     _meet(agreement, device, wish)  # every rank's mailboxes are ready
     workspaces.append(workspace)
+    _holdings[group].fast_links[device] = memory.fast_link
     return workspace
 
 

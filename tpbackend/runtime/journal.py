@@ -8,7 +8,7 @@ _MOST = 1000  # with dynamic shapes, each size is another call
 class Event(NamedTuple):
     group: str
     call: str  # the operator, with its shape and dtype
-    path: str  # "overlapped", "low latency" or "plain"
+    path: str  # "overlapped", "serial", "low latency" or "plain"
     reason: str
     fallback: bool  # the path was forced on the call, and not chosen for its speed
 
@@ -21,6 +21,10 @@ def note(event: Event) -> None:
         _events[event] = None
         if len(_events) > _MOST:
             _events.pop(min(events(), key=lambda each: each.fallback), None)
+
+
+def forget() -> None:
+    _events.clear()
 
 
 def events() -> list[Event]:

@@ -1,0 +1,151 @@
+"""Time a decoding step of Llama 3 blocks, replayed from a CUDA graph, and its all-reduce and norm alone."""
+
+import argparse
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import tpbackend
+from tpbackend.runtime.device import PacketWorkspace
+from tpbackend.runtime.groups import workspace_for
+from tpbackend.triton_kernels import packets
+
+from . import results, timing
+from .copying_group import new_copying_group
+from .rigs import DTYPE, Loopback
+from .shapes import LLAMA_8B, LLAMA_70B, Model
+
+c10d = torch.ops._c10d_functional
+
+MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
+RANKS = 8
+_BLOCKS = 4  # so that the weights do not stay in the L2 cache
+_EPSILON = 1e-5
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=DTYPE, device="cuda")
+
+
+def _norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _EPSILON)).to(x.dtype)
+
+
+def _block(model: Model, tokens: int, context: int) -> dict[str, torch.Tensor]:
+    """One rank's share, with q, k and v joined and gate and up joined, as serving engines hold them."""
+    hidden, mlp = model.hidden, model.intermediate // RANKS
+    q, kv = (heads // RANKS * model.head_size for heads in (model.heads, model.kv_heads))
+    matrices = {"qkv": (q + 2 * kv, hidden), "out": (hidden, q), "gate_up": (2 * mlp, hidden), "down": (hidden, mlp)}
+    cache = (tokens, model.kv_heads // RANKS, context, model.head_size)
+    return {
+        **{name: _random(*shape) * shape[1] ** -0.5 for name, shape in matrices.items()},
+        **{"keys": _random(*cache), "values": _random(*cache), "first": _random(hidden), "second": _random(hidden)},
+    }
+
+
+def _step(x: torch.Tensor, normed: torch.Tensor, angles: torch.Tensor, blocks: list[Any], group: str | None) -> Any:
+    """One new token for each sequence. A block ends with the norm that the next one starts from."""
+
+    def reduced(partial: torch.Tensor) -> torch.Tensor:
+        return partial if group is None else c10d.wait_tensor(c10d.all_reduce(partial, "sum", group))
+
+    for block in blocks:
+        _, kv_heads, _, size = block["keys"].shape
+        heads = F.linear(normed, block["qkv"]).unflatten(1, (-1, size))
+        turning, (cos, sin) = heads[:, :-kv_heads], angles
+        turned = turning * cos + torch.cat([-turning[..., size // 2 :], turning[..., : size // 2]], -1) * sin
+        block["keys"][:, :, -1], block["values"][:, :, -1] = turned[:, -kv_heads:], heads[:, -kv_heads:]
+        queries = turned[:, :-kv_heads].unflatten(1, (kv_heads, -1))
+        attended = F.scaled_dot_product_attention(queries, block["keys"], block["values"])
+        x = x + reduced(F.linear(attended.flatten(1), block["out"]))
+        gate, up = F.linear(_norm(x, block["second"]), block["gate_up"]).chunk(2, 1)
+        x = x + reduced(F.linear(F.silu(gate) * up, block["down"]))
+        normed = _norm(x, block["first"])
+    return x, normed
+
+
+def _compiled(function: Any, **settings: Any) -> Any:
+    # Dynamo keeps compiled code by code object, and each contender needs its own.
+    copy = types.FunctionType(function.__code__.replace(), globals())
+    return torch.compile(copy, fullgraph=True, dynamic=False, **settings)
+
+
+def time_steps(rig: Loopback, model: Model, tokens: int, context: int, profile: bool) -> dict[str, float]:
+    x, angles = _random(tokens, model.hidden), _random(2, tokens, 1, model.head_size)
+    inputs = (x, x.clone(), angles, [_block(model, tokens, context) for _ in range(_BLOCKS)])
+    contenders = {
+        "tpbackend": (_compiled(_step, backend="tpbackend", options={"strict": True}), rig.group.group_name),
+        "no fusion": (_compiled(_step), rig.group.group_name),
+        "communication free": (_compiled(_step), None),
+    }
+    runs = {name: lambda step=step, group=group: step(*inputs, group) for name, (step, group) in contenders.items()}
+    runs["tpbackend"]()
+    if (fused := sum("RMSNorm" in made.reason for made in tpbackend.decisions(clear=True))) != 2 * _BLOCKS:
+        raise AssertionError(f"{fused} of {2 * _BLOCKS} all-reduces were fused with their norms")
+    if profile:
+        for name in ("tpbackend", "communication free"):
+            print(f"{name}: {timing.timeline(runs[name])}")
+    return {name: us / _BLOCKS for name, us in timing.device_microseconds(runs, rounds=31).items()}
+
+
+def _sum_and_norm(parts: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Any:
+    hidden = residual + parts.sum(0)
+    return hidden, _norm(hidden, weight)
+
+
+def time_kernel(rig: Loopback, model: Model, tokens: int) -> dict[str, float]:
+    product, residual, weight = _random(tokens, model.hidden), _random(tokens, model.hidden), _random(model.hidden)
+    norm, unfused, alone = packets.Norm(residual, weight, _EPSILON), _compiled(_sum_and_norm), _compiled(_sum_and_norm)
+
+    def fused(way: int) -> timing.Run:
+        exchange = packets.Exchange(way, RANKS, tokens, product[0].nbytes // packets.WORD)
+        need = exchange.requirements()
+        workspace = workspace_for(PacketWorkspace, rig.group.group_name, product.device, need, "a benchmark", 60.0)
+        assert workspace is not None
+        return lambda: workspace.run(packets.reduce_and_normalize, 0, 60.0, exchange, product, norm)
+
+    runs = {
+        "one shot": fused(packets.ONE_SHOT.value),
+        "two shots": fused(packets.TWO_SHOT.value),
+        "copy, then norm": lambda: unfused(rig.gathered(product), residual, weight),
+        "norm alone": lambda: alone(product[None], residual, weight),
+    }
+    return timing.device_microseconds(runs, calls=20)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rig", choices=("solo", "link"))
+    parser.add_argument("--model", choices=MODELS, default="8B")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 64], help="sequences in the batch")
+    parser.add_argument("--context", type=int, default=512, help="tokens in each sequence's cache")
+    parser.add_argument("--profile", action="store_true", help="show when each kernel starts and ends")
+    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON")
+    arguments = parser.parse_args()
+    results.require_gpu()
+    model = MODELS[arguments.model]
+    rig = Loopback(RANKS, max(80 * max(arguments.tokens) * model.hidden, 8 << 20), link=arguments.rig == "link")
+    rig.join(new_copying_group(rig))
+    print(f"{arguments.rig} rig, {model.name}, microseconds a block or a kernel: {results.hardware()}")
+    rows = []
+    with torch.no_grad():
+        for tokens in arguments.tokens:
+            step, kernel = (
+                time_steps(rig, model, tokens, arguments.context, arguments.profile),
+                time_kernel(rig, model, tokens),
+            )
+            rows.append({"tokens": tokens, "step_us": step, "kernel_us": kernel})
+            times = "".join(f"  {name} {us:.1f}" for name, us in (step | kernel).items())
+            print(f"{tokens:>3} tokens {step['tpbackend'] / step['communication free']:5.2f} x{times}", flush=True)
+    run = {"rig": arguments.rig, "model": model.name, "context": arguments.context, "hardware": results.hardware()}
+    results.save(arguments.out / f"decode-{arguments.rig}-{model.name}.json", {**run, "rows": rows})
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,244 @@
+"""Time `fuse="auto"` beside no fusion and every path that it could take, from one token to 32,768."""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tpbackend import profiles
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER, rates
+from tpbackend.ops.costs import Work
+from tpbackend.ops.gather import work_of
+from tpbackend.ops.partial import product_work
+from tpbackend.ops.paths import AUTO
+from tpbackend.runtime import journal
+
+from . import results, timing
+from .copying_group import new_copying_group
+from .results import Row
+from .rigs import DTYPE, Loopback, Real
+from .shapes import LLAMA_8B, LLAMA_70B, Model, Shape
+
+c10d = torch.ops._c10d_functional
+
+RIGS = ("solo", "link", "real", "cpu")
+MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
+_NARROWING = 16  # of the models on CPU
+_ROUNDS_S = 0.4  # the time to spend on a point, within the least and the most rounds
+
+
+class Bench:
+    """A group on a rig, with a way to time calls on it."""
+
+    def __init__(self, rig: str, ranks: int, peer_bytes: int) -> None:
+        self.device, self.dtype = ("cpu", torch.float32) if rig == "cpu" else ("cuda", DTYPE)
+        if rig == "cpu":
+            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
+            dist.init_process_group("gloo")
+            self.group, self.hardware = dist.group.WORLD, f"2 CPU ranks, torch {torch.__version__}"
+        elif rig == "real":
+            self.group, self.hardware = Real().group, results.hardware()
+        else:
+            loopback = Loopback(ranks, peer_bytes, link=rig == "link")
+            loopback.join(new_copying_group(loopback))
+            self.group, self.hardware = loopback.group, results.hardware()
+        self.has_peers = rig in ("cpu", "real")
+        self.leads = self.group.rank() == 0
+
+    def random(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def microseconds(self, runs: dict[str, timing.Run]) -> dict[str, float]:
+        for run in runs.values():
+            run()  # every workspace reaches its size before any graph is captured
+        once = self._agreed(self._seconds(next(iter(runs.values()))))
+        rounds = min(max(int(_ROUNDS_S / len(runs) / once), 5), 15 if self.device == "cuda" else 100)
+        if self.device == "cuda":
+            return timing.device_microseconds(runs, min(max(int(0.002 / once), 1), 10), rounds)
+        samples = [{name: self._seconds(run) for name, run in runs.items()} for _ in range(rounds)]
+        return {name: self._agreed(statistics.median(each[name] for each in samples)) * 1e6 for name in runs}
+
+    def _seconds(self, run: timing.Run) -> float:
+        settle = torch.cuda.synchronize if self.device == "cuda" else dist.barrier
+        settle()
+        start = time.perf_counter()
+        run()
+        if self.device == "cuda":
+            settle()
+        return time.perf_counter() - start
+
+    def _agreed(self, value: float) -> float:
+        if self.has_peers:
+            dist.all_reduce(longest := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+            return longest.item()
+        return value
+
+
+def _gather(bench: Bench, shape: Shape) -> tuple[Work, dict[str, timing.Run]]:
+    (k,), ranks, group = shape.depths, bench.group.size(), bench.group.group_name
+    shard, weights = bench.random(1, shape.tokens // ranks, k), [bench.random(n, k).T for n in shape.widths]
+    whole, arguments = bench.random(shape.tokens, k), (shard, weights, [], bench.dtype, False, "G @ W", True, "")
+
+    def unfused() -> list[torch.Tensor]:
+        gathered = c10d.wait_tensor(c10d.all_gather_into_tensor(shard[0], ranks, group))
+        return [gathered @ weight for weight in weights]
+
+    return work_of(shard, weights, "G @ W", ranks), {
+        "no fusion": unfused,
+        "matmul": lambda: [whole @ weight for weight in weights],
+        "fused": functools.partial(ALL_GATHER_MATMUL, *arguments, "auto", 60.0, ranks, group),
+    }
+
+
+def _reduction(bench: Bench, shape: Shape) -> tuple[Work, dict[str, timing.Run]]:
+    (k,), (n,), ranks, group = shape.depths, shape.widths, bench.group.size(), bench.group.group_name
+    left, right = bench.random(shape.tokens, k), bench.random(n, k).T
+    product, settings = ([right], [], bench.dtype, False, False), ("sum", "auto", 60.0, ranks, group)
+    if shape.kind == "scatter":
+        plain = functools.partial(c10d.reduce_scatter_tensor, reduce_op="sum", group_size=ranks, group_name=group)
+        fused = functools.partial(MATMUL_REDUCE_SCATTER, [left[None]], *product, shape.tokens // ranks, *settings)
+    else:
+        plain = functools.partial(c10d.all_reduce_, reduce_op="sum", group_name=group)
+        fused = functools.partial(MATMUL_ALL_REDUCE, [left], *product, *settings)
+    work = product_work(shape.kind.replace("-", "_"), ranks, 1, (shape.tokens, n), (k,), left.itemsize, bench.dtype)
+    return work, {
+        "no fusion": lambda: c10d.wait_tensor(plain(left @ right)),
+        "matmul": lambda: left @ right,
+        "fused": fused,
+    }
+
+
+def measure(bench: Bench, shape: Shape, label: str) -> Row:
+    work, runs = (_gather if shape.kind == "gather" else _reduction)(bench, shape)
+    fused = runs.pop("fused")
+    paths = [path for path in rates.PATHS[bench.device] if path is not rates.Path.PACKETS or work.fits_packets]
+    runs |= {str(path): functools.partial(fused, path=str(path)) for path in paths}
+    runs |= {"auto": functools.partial(fused, path=label), "no fusion again": runs["no fusion"]}
+    journal.forget()
+    row = {"shape": f"{shape.kind} {shape.name}", "tokens": shape.tokens, "work": work, "us": bench.microseconds(runs)}
+    if bench.device == "cuda" and work.is_small:
+        row["host_us"] = {name: timing.host_microseconds(runs[name]) for name in ("auto", "no fusion")}
+    return row | {"choice": str(journal.events()[-1].path)}
+
+
+def shapes(models: Sequence[Model], bench_ranks: int, on_cpu: bool, most: int) -> Iterator[Shape]:
+    """One rank's share of eight on any group. A rank of a gather or a scatter has one token at least."""
+    for model in models:
+        layers = model.shapes(0, 8)
+        for layer in [*layers, *(replace(layer, kind="all-reduce") for layer in layers[2:])]:
+            if on_cpu:
+                depths, widths = (tuple(size // _NARROWING for size in sizes) for sizes in (layer.depths, layer.widths))
+                layer = replace(layer, depths=depths, widths=widths)
+            unit = 1 if layer.kind == "all-reduce" else bench_ranks
+            counts = {2**power // unit * unit for power in range(most.bit_length())} - {0}
+            yield from (replace(layer, tokens=tokens) for tokens in sorted(counts))
+
+
+def slowdown(row: Row) -> float:
+    return row["us"]["auto"] / statistics.mean([row["us"]["no fusion"], row["us"]["no fusion again"]])
+
+
+def regret(row: Row) -> float:
+    return row["us"]["auto"] / min(us for name, us in row["us"].items() if name in list(rates.Path))
+
+
+def summary(rows: list[Row]) -> str:
+    worst = max(rows, key=slowdown)
+    noise = max(abs(row["us"]["no fusion again"] / row["us"]["no fusion"] - 1) for row in rows)
+    return (
+        f"{len(rows)} points. auto / no fusion: {statistics.geometric_mean(map(slowdown, rows)):.2f} on average, over "
+        f"1.03 at {sum(slowdown(row) > 1.03 for row in rows)}, and {slowdown(worst):.3f} at worst ({worst['shape']}, "
+        f"{worst['tokens']}). Within 10% of the best path at {sum(regret(row) <= 1.1 for row in rows)}. "
+        f"No fusion differs from itself by up to {noise:.1%}."
+    )
+
+
+def plot(path: Path, title: str, rows: list[Row]) -> None:
+    if (figure := results.new_figure(path, (10, 3.6))) is None:
+        return
+    kinds = list(dict.fromkeys(row["shape"].split()[0] for row in rows))
+    for kind, axes in zip(kinds, figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0], strict=True):
+        for name in dict.fromkeys(row["shape"] for row in rows if row["shape"].split()[0] == kind):
+            points = [row for row in rows if row["shape"] == name]
+            tokens = [row["tokens"] for row in points]
+            (line,) = axes.plot(tokens, list(map(slowdown, points)), marker=".", label=name.partition(" ")[2])
+            if "overlapped" in points[0]["us"]:
+                always = [row["us"]["overlapped"] / row["us"]["no fusion"] for row in points]
+                axes.plot(tokens, always, ":", color=line.get_color(), linewidth=1)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log", base=8)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.set(title=kind, xlabel="tokens", ylim=(0, 2))
+        axes.legend(fontsize=8)
+    figure.axes[0].set_ylabel("time ÷ no fusion")
+    dotted = '; dotted: fuse="always"' if "overlapped" in rows[0]["us"] else ""
+    figure.suptitle(f'{title}. Solid: fuse="auto"{dotted}', fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rig", choices=RIGS, help="real runs under torchrun, with a GPU a rank")
+    parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8, help="of the solo and link rigs")
+    parser.add_argument("--most", type=int, default=32768, help="tokens")
+
+
+def start(arguments: argparse.Namespace, models: Sequence[Model], module: str) -> Bench:
+    if arguments.rig == "cpu" and "WORLD_SIZE" not in os.environ:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        sys.exit(subprocess.call([*torchrun, "-m", module, *sys.argv[1:]]))
+    if arguments.rig != "cpu":
+        results.require_gpu()
+    if arguments.rig == "real" and "WORLD_SIZE" not in os.environ:
+        sys.exit(f"Start the real rig with: torchrun --nproc-per-node 8 -m {module} real")
+    largest = arguments.most * max(model.hidden for model in models) * DTYPE.itemsize
+    return Bench(arguments.rig, arguments.ranks, max(2 * largest // arguments.ranks, 80 << 20))
+
+
+def sweep(bench: Bench, points: Sequence[Shape], label: str) -> list[Row]:
+    rows = []
+    for shape in points:
+        rows.append(row := measure(bench, shape, label))
+        times = "".join(f"  {name} {us:.0f}" for name, us in row["us"].items() if name != "no fusion again")
+        if bench.leads:
+            print(f"{shape!s:30}{slowdown(row):5.2f} x  {row['choice']:12}{times}", flush=True)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", default="", help="time the rows whose name holds this text")
+    parser.add_argument("--profile", type=Path, help="the rates by which to choose; default: the built-in ones")
+    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON and the plot")
+    arguments = parser.parse_args()
+    try:
+        label = str(profiles.load(arguments.profile)) if arguments.profile else AUTO
+    except ValueError as error:
+        parser.error(str(error))
+    models = [MODELS[name] for name in arguments.model]
+    bench = start(arguments, models, f"{__package__}.sweep")
+    points = shapes(models, bench.group.size(), arguments.rig == "cpu", arguments.most)
+    if not (rows := sweep(bench, [shape for shape in points if arguments.only in str(shape)], label)):
+        sys.exit(f"No row's name holds {arguments.only!r}.")
+    if bench.leads:
+        for model in models:
+            if own := [row for row in rows if row["shape"].split()[1] == model.name]:
+                print(f"{model.name}: {summary(own)}")
+        stem = arguments.out / f"sweep-{arguments.rig}"
+        results.save(stem.with_suffix(".json"), {"rig": arguments.rig, "hardware": bench.hardware, "rows": rows})
+        plot(stem.with_suffix(".png"), f"{arguments.rig} rig, {bench.hardware}", rows)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

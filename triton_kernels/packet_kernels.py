@@ -1,0 +1,269 @@
+"""Small collectives in one kernel, whose data carries its own flags.
+
+Eight bytes of data travel as a *packet* of two 64-bit words, each with half the data and the call's tag. A sender
+stores it straight into the receiver's slot, and the receiver polls until both words show the tag, then clears them. A
+word is stored whole, so nothing needs a fence, and a shot crosses the link once.
+
+A slot has two halves, which calls use in turn, and in each a region for every sender. A rank ends a call only after it
+has heard from every rank. So when it writes to a half again, two calls later, all have ended the call that used it.
+
+All ranks claim the same pieces in the same order, and a program sends before it waits. So on every rank the earliest
+piece that is not done belongs to a running program, which needs nothing later.
+
+Tensors here have one dimension and a lane for each thread at least. A thread that repeated another's store could do so
+after the receiver had cleared the packet.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import ptx
+from .scatter_kernels import reduced
+from .state import ABSENT, DIFFERENT_CALL, MAX_RANKS, RECORD, SIGNATURE_BITS, SLOTS, TICKETS
+
+GATHER, SCATTER, ONE_SHOT, TWO_SHOT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+
+_PRESENT = tl.constexpr(1 << SIGNATURE_BITS.value)  # in every tag, above the signature
+_WAITING = tl.constexpr(1)  # what a look at the packets finds, besides 0 for all there, or a fault and its rank
+
+
+class Post(NamedTuple):
+    state: tl.tensor
+    inboxes: tl.tuple  # the address of each rank's region here
+    outboxes: tl.tuple  # and of this rank's at each rank
+    rank: tl.tensor
+    signature: tl.tensor
+    timeout_ns: tl.tensor
+
+
+@triton.jit
+def _tag(post: Post) -> tl.tensor:
+    return post.signature.to(tl.int64) + _PRESENT
+
+
+@triton.jit
+def _look(
+    post: Post, offsets: tl.tensor, mask: tl.tensor, own: tl.tuple, late: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """Each rank's words, which are worth nothing unless the second result is zero."""
+    pairs, words, tag = (), (), _tag(post)
+    for peer in tl.static_range(len(own)):  # all loads come first, so that they travel together
+        pairs += (ptx.load_pair(post.inboxes[peer] + offsets, mask & (post.rank != peer), tag << 32),)  # type: ignore[assignment]
+    trouble = tl.zeros(offsets.shape, tl.int32)
+    for peer in tl.static_range(len(own)):
+        low, high = pairs[peer]
+        words += (tl.where(post.rank == peer, own[peer], (low & 0xFFFFFFFF) | (high << 32)),)  # type: ignore[assignment]
+        missing = tl.where(late, ABSENT * MAX_RANKS + peer, _WAITING)
+        found = tl.where((low >> 32 == 0) | (high >> 32 == 0), missing, DIFFERENT_CALL * MAX_RANKS + peer)
+        trouble = tl.maximum(trouble, tl.where((low >> 32 == tag) & (high >> 32 == tag), 0, found))
+    return words, tl.max(trouble)
+
+
+@triton.jit
+def _swap(post: Post, index: tl.tensor, mask: tl.tensor, words: tl.tuple, mirrored: tl.constexpr) -> tl.tuple:
+    """Send `words[r]` to each rank `r` as its packets `index`, and return what each has sent."""
+    offsets, tag = index.to(tl.int64) * 16, _tag(post) << 32
+    for peer in tl.static_range(len(words)):
+        low, high = tag | (words[peer] & 0xFFFFFFFF), tag | (words[peer] >> 32 & 0xFFFFFFFF)
+        ptx.store_pair(post.outboxes[peer] + offsets, mask & (post.rank != peer), low, high)
+        if mirrored:
+            ptx.store_pair(post.inboxes[peer] + offsets, mask & (post.rank != peer), low, high)
+    received, trouble = _look(post, offsets, mask, words, index < 0)
+    if trouble != 0:
+        # Threads read the clock at different times, so each reports its own, and all leave the loop together.
+        deadline = ptx.pause(offsets) + post.timeout_ns
+        while trouble == _WAITING:
+            received, trouble = _look(post, offsets, mask, words, ptx.pause(offsets) > deadline)
+        lanes = tl.arange(0, MAX_RANKS)
+        failed = lanes == tl.where(trouble != 0, trouble % MAX_RANKS, -1)
+        ptx.trap_where(failed, post.state + RECORD, lanes, post.signature * 256 + trouble // MAX_RANKS)
+    nothing = tl.zeros(offsets.shape, tl.int64)
+    for peer in tl.static_range(len(words)):
+        ptx.store_pair(post.inboxes[peer] + offsets, mask & (post.rank != peer), nothing, nothing)
+    return received
+
+
+@triton.jit
+def _words(address: tl.tensor) -> tl.tensor:
+    return address.to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def _element(words: tl.tensor, which: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    bits: tl.constexpr = dtype.primitive_bitwidth
+    return (words >> bits * which).to(tl.uint16 if bits == 16 else tl.uint32).to(dtype, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _placed(element: tl.tensor, which: tl.constexpr) -> tl.tensor:
+    bits: tl.constexpr = element.dtype.primitive_bitwidth
+    return element.to(tl.uint16 if bits == 16 else tl.uint32, bitcast=True).to(tl.int64) << bits * which
+
+
+@triton.jit
+def _summed(terms: tl.tuple, divisor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """In fp32 and in order."""
+    words = tl.zeros(terms[0].shape, tl.int64)
+    for which in tl.static_range(64 // dtype.primitive_bitwidth):
+        total = _element(terms[0], which, dtype)
+        for term in tl.static_range(1, len(terms)):
+            total += _element(terms[term], which, dtype)
+        words |= _placed(reduced(total, divisor, dtype), which)
+    return words
+
+
+@triton.jit
+def _load_parts(
+    address: tl.tensor, columns: tl.tensor, mask: tl.tensor, words: tl.tensor, span: tl.tensor, parts: tl.constexpr
+) -> tl.tuple:
+    """`parts` stretches of a row, `span` words apart, with zeros past its end."""
+    loaded = ()
+    for part in tl.static_range(parts):
+        across = columns + part * span
+        loaded += (tl.load(_words(address) + across, mask & (across < words), 0),)  # type: ignore[assignment]
+    return loaded
+
+
+@triton.jit
+def _store_parts(
+    address: tl.tensor, columns: tl.tensor, mask: tl.tensor, words: tl.tensor, span: tl.tensor, parts: tl.tuple
+) -> None:
+    for part in tl.static_range(len(parts)):
+        across = columns + part * span
+        tl.store(_words(address) + across, parts[part], mask & (across < words))
+
+
+@triton.jit
+def _add_and_normalize(
+    row: tl.tuple, residual: tl.tuple, weight: tl.tuple, words: tl.tensor, epsilon: float, dtype: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """The parts of `row + residual`, and of its RMSNorm. Lanes past the row's end must hold zeros."""
+    count: tl.constexpr = 64 // dtype.primitive_bitwidth
+    hidden, normed, squares = (), (), tl.zeros(row[0].shape, tl.float32)
+    for part in tl.static_range(len(row)):
+        hidden += (_summed((row[part], residual[part]), tl.full((), 1, tl.int32), dtype),)  # type: ignore[assignment]
+        for which in tl.static_range(count):
+            element = _element(hidden[part], which, dtype)
+            squares += element * element
+    scale = tl.rsqrt(tl.sum(squares) / (words * count).to(tl.float32) + epsilon)
+    for part in tl.static_range(len(row)):
+        packed = tl.zeros(row[0].shape, tl.int64)
+        for which in tl.static_range(count):
+            element = _element(hidden[part], which, dtype) * scale * _element(weight[part], which, dtype)
+            packed |= _placed(ptx.round_to(element, dtype), which)
+        normed += (packed,)  # type: ignore[assignment]
+    return hidden, normed
+
+
+@triton.jit
+def exchange_packets(
+    state: tl.tensor,
+    source: tl.int64,
+    out: tl.int64,
+    residual: tl.int64,
+    weight: tl.int64,
+    normed: tl.int64,
+    epsilon: float,
+    rank: tl.int32,
+    signature: tl.int32,
+    timeout_ns: tl.int64,
+    region_bytes: tl.int64,
+    words: tl.int32,
+    span: tl.int32,
+    chunks: tl.int32,
+    divisor: tl.int32,
+    mirrored: tl.constexpr,
+    way: tl.constexpr,
+    ranks: tl.constexpr,
+    block: tl.constexpr,
+    dtype: tl.constexpr,
+    normalizes: tl.constexpr,
+    hopper: tl.constexpr,
+) -> None:
+    """Matrices are addresses of rows of `words` 64-bit words, each cut into `chunks` pieces, one for each program.
+
+    A gather's `out` and a scatter's `source` have `ranks` rows for each row of the other. A piece is `span` words long.
+    In two shots it has such a part for each rank, which sums that part for all. A norm needs a row to be one piece.
+    """
+    # The low half of the counter hands out pieces, and the high half counts calls.
+    ticket = tl.atomic_add(state + TICKETS, 1, sem="relaxed")
+    slots = ()
+    for peer in tl.static_range(ranks):
+        slots += (tl.load(state + SLOTS + peer),)  # type: ignore[assignment]
+    own_slot = tl.load(state + SLOTS + rank)
+    piece = (ticket & 0xFFFFFFFF).to(tl.int32)
+    if piece == tl.num_programs(0) - 1:
+        # The next call may take tickets as soon as this one lets it start, so wait for the answer, by using it.
+        ticket = tl.atomic_add(state + TICKETS, (1 << 32) - tl.num_programs(0).to(tl.int64), sem="relaxed")
+    half = (ticket >> 32 & 1) * ranks
+    inboxes, outboxes = (), ()
+    for peer in tl.static_range(ranks):
+        inboxes += (own_slot + (half + peer) * region_bytes,)  # type: ignore[assignment]
+        outboxes += (slots[peer] + (half + rank) * region_bytes,)  # type: ignore[assignment]
+    post = Post(state, inboxes, outboxes, rank, signature, timeout_ns)
+    ptx.await_previous_kernel(hopper)
+    ptx.start_next_kernel(hopper)
+
+    parts: tl.constexpr = ranks if way == TWO_SHOT else 1
+    row, lanes = piece // chunks, tl.arange(0, block)
+    columns, mask, start = piece % chunks * parts * span + lanes, lanes < span, row.to(tl.int64) * words * 8
+    if way == SCATTER:
+        sent = ()
+        for peer in tl.static_range(ranks):
+            sent += _load_parts(source + start * ranks + peer * words * 8, columns, mask, words, span, 1)
+    else:
+        sent = _load_parts(source + start, columns, mask, words, span, parts)
+    if normalizes:
+        residuals = _load_parts(residual + start, columns, mask, words, span, parts)
+        weights = _load_parts(weight, columns, mask, words, span, parts)
+
+    if way == TWO_SHOT:
+        total = _summed(_swap(post, 2 * piece * span + lanes, mask, sent, mirrored), divisor, dtype)
+        result = _swap(post, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), mirrored)
+    else:
+        if way != SCATTER:
+            sent = _repeated(sent[0], ranks)
+        received = _swap(post, row * words + columns, mask & (columns < words), sent, mirrored)
+        result = received if way == GATHER else (_summed(received, divisor, dtype),)
+
+    if way == GATHER:
+        for peer in tl.static_range(ranks):
+            _store_parts(out + start * ranks + peer * words * 8, columns, mask, words, span, (result[peer],))
+    else:
+        if normalizes:
+            result, scaled = _add_and_normalize(result, residuals, weights, words, epsilon, dtype)
+            _store_parts(normed + start, columns, mask, words, span, scaled)
+        _store_parts(out + start, columns, mask, words, span, result)
+
+
+@triton.jit
+def _repeated(words: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    copies = ()
+    for _ in tl.static_range(count):
+        copies += (words,)  # type: ignore[assignment]
+    return copies
+
+
+@triton.jit
+def add_and_normalize(
+    source: tl.int64,
+    out: tl.int64,
+    residual: tl.int64,
+    weight: tl.int64,
+    normed: tl.int64,
+    epsilon: float,
+    words: tl.int32,
+    block: tl.constexpr,
+    dtype: tl.constexpr,
+) -> None:
+    """The same norm alone, after an all-reduce that took another path."""
+    columns, start = tl.arange(0, block), tl.program_id(0).to(tl.int64) * words * 8
+    mask = columns < words
+    row = _load_parts(source + start, columns, mask, words, words, 1)
+    residuals = _load_parts(residual + start, columns, mask, words, words, 1)
+    weights = _load_parts(weight, columns, mask, words, words, 1)
+    hidden, scaled = _add_and_normalize(row, residuals, weights, words, epsilon, dtype)
+    _store_parts(out + start, columns, mask, words, words, hidden)
+    _store_parts(normed + start, columns, mask, words, words, scaled)

@@ -1,0 +1,150 @@
+"""The launchers of the low-latency collectives, and of the residual add and RMSNorm that may follow an all-reduce."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from . import steps
+from .launch import Build, Chip, Launch, ceil_div, chip_of
+from .packet_kernels import GATHER, ONE_SHOT, SCATTER, TWO_SHOT, add_and_normalize, exchange_packets
+from .state import Call, Need
+
+WORD = 8  # bytes of data in a packet. Rows are whole words.
+LONGEST_NORM = 8192 * WORD  # in bytes
+
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_PACKETS = 8192  # that a program holds in its registers
+_LANES = 128  # of a program that need not hold a whole row
+# The data that a link carries in the time of one more shot.
+_SHOT_BYTES = 16 << 10
+
+
+class Norm(NamedTuple):
+    residual: torch.Tensor
+    weight: torch.Tensor
+    epsilon: float
+
+
+class Exchange(NamedTuple):
+    """What is the same on every rank: each sends each other `rows` rows, or in two shots a share of them, twice."""
+
+    way: int
+    ranks: int
+    rows: int
+    words: int
+    average: bool = False
+
+    @classmethod
+    def gather(cls, ranks: int, rows: int, row_bytes: int) -> "Exchange":
+        return cls(GATHER.value, ranks, rows, row_bytes // WORD)
+
+    @classmethod
+    def scatter(cls, ranks: int, rows: int, row_bytes: int, average: bool) -> "Exchange":
+        return cls(SCATTER.value, ranks, rows, row_bytes // WORD, average)
+
+    @classmethod
+    def all_reduce(cls, ranks: int, rows: int, row_bytes: int, average: bool) -> "Exchange":
+        way = TWO_SHOT if takes_two_shots(ranks, rows * row_bytes) else ONE_SHOT
+        return cls(way.value, ranks, rows, row_bytes // WORD, average)
+
+    @property
+    def parts(self) -> int:
+        return self.ranks if self.way == TWO_SHOT.value else 1
+
+    @property
+    def widest(self) -> int:
+        return _PACKETS >> (self.ranks - 1).bit_length()
+
+    def cut(self, whole_rows: bool) -> tuple[int, int]:
+        """The words in a part of a piece, and the pieces in a row.
+
+        Only some ranks may fuse a norm. That does not change a packet's place in one shot, and must not in two.
+        """
+        chunks = ceil_div(self.words, self.parts * (self.widest if whole_rows or self.parts > 1 else _LANES))
+        return ceil_div(self.words, self.parts * chunks) if self.parts > 1 or whole_rows else _LANES, chunks
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - an exchange is a few numbers
+    def requirements(self) -> Need:
+        span, chunks = self.cut(whole_rows=False)
+        packets = self.rows * (2 * span * chunks if self.parts > 1 else self.words)
+        return Need(2 * self.ranks * (packets * 16 + 128), 0, packets)
+
+
+def takes_two_shots(ranks: int, size: int) -> bool:
+    """Whether a second shot is worth the bytes that it saves. It saves none between two ranks."""
+    return size * (ranks - 1) * (ranks - 2) > _SHOT_BYTES * ranks
+
+
+def region_bytes(slot_bytes: int, ranks: int) -> int:
+    return slot_bytes // (2 * ranks) // 128 * 128
+
+
+def _block(lanes: int, per_thread: int) -> tuple[int, int]:
+    """A block that holds this many lanes, and its warps."""
+    block = 1 << max(lanes - 1, 31).bit_length()
+    return block, min(max(block // (32 * per_thread), 1), 16)
+
+
+@functools.lru_cache(maxsize=4096)
+def outline(chip: Chip, exchange: Exchange, dtype: torch.dtype, normalizes: bool) -> Launch:
+    """The launch, with only its last arguments."""
+    way, ranks, rows, words, average = exchange
+    span, chunks = exchange.cut(whole_rows=normalizes)
+    block, warps = _block(span, per_thread=1)
+    return Launch(
+        exchange_packets,
+        rows * chunks,
+        (words, span, chunks, ranks if average else 1),
+        (way, ranks, block, None if way == GATHER.value else _DTYPES[dtype], normalizes, chip.hopper),
+        Build(warps, 1, None, launch_pdl=chip.hopper),
+    )
+
+
+def _in_words(tensor: torch.Tensor) -> torch.Tensor:
+    aligned = tensor.is_contiguous() and tensor.data_ptr() % WORD == 0
+    return tensor if aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _launch(
+    call: Call, exchange: Exchange, source: torch.Tensor, out: torch.Tensor, norm: tuple[int, int, int, float] | None
+) -> None:
+    device, region = call.state.device, region_bytes(call.slot.numel(), call.ranks)
+    launch = outline(chip_of(device), exchange, source.dtype, norm is not None)
+    first = (call.state, source.data_ptr(), out.data_ptr(), *(norm or (0, 0, 0, 0.0)))
+    launch = launch.after((*first, call.rank, call.signature, call.timeout_ns, region), (call.mirrored,))
+    steps.run([launch], device, torch.int64, call.stream)
+
+
+def swap(call: Call, exchange: Exchange, source: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """The collective's result, in this shape. Nothing may be empty."""
+    out = source.new_empty(shape)
+    _launch(call, exchange, _in_words(source), out, None)
+    return out
+
+
+def reduce_and_normalize(call: Call, exchange: Exchange, source: torch.Tensor, norm: Norm) -> list[torch.Tensor]:
+    """The all-reduce plus the residual, and the RMSNorm of that."""
+    if exchange.cut(whole_rows=True)[1] > 1:
+        return normalize(swap(call, exchange, source, source.shape), norm, call.stream)
+    source, residual, weight = _in_words(source), _in_words(norm.residual), _in_words(norm.weight)
+    hidden, normed = torch.empty_like(source), torch.empty_like(source)
+    _launch(call, exchange, source, hidden, (residual.data_ptr(), weight.data_ptr(), normed.data_ptr(), norm.epsilon))
+    return [hidden, normed]
+
+
+def normalizing(addresses: list[int], epsilon: float, rows: int, words: int, dtype: torch.dtype) -> Launch:
+    block, warps = _block(words, per_thread=4)
+    arguments = (*addresses, epsilon, words)
+    return Launch(add_and_normalize, rows, arguments, (block, _DTYPES[dtype]), Build(warps, 1, None, launch_pdl=False))
+
+
+def normalize(total: torch.Tensor, norm: Norm, stream: int) -> list[torch.Tensor]:
+    """The same results from the all-reduce's, which they may overwrite."""
+    hidden, residual, weight = _in_words(total), _in_words(norm.residual), _in_words(norm.weight)
+    normed, (rows, n) = torch.empty_like(hidden), hidden.shape
+    addresses = [each.data_ptr() for each in (hidden, hidden, residual, weight, normed)]
+    launch = normalizing(addresses, norm.epsilon, rows, n * hidden.itemsize // WORD, hidden.dtype)
+    steps.run([launch], hidden.device, torch.int64, stream)
+    return [hidden, normed]
