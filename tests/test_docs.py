@@ -42,7 +42,8 @@ GETTING_STARTED = """
 assert [each.outcome for each in decisions(clear=True)] == ["fused"] * 6
 with torch.no_grad():
     model(input_ids=torch.ones(1, 4, dtype=torch.long, device=model.device), use_cache=False)
-assert [each.outcome for each in decisions() if each.kind == "all_reduce"] == ["fused"] * 2
+embedding, *others = decisions()
+assert [each.outcome for each in others] == ["fused"] * 3
 """
 WRITING_A_PASS = """
 assert [str(each) for each in decisions()][0] in open("try_it.py").read()
