@@ -12,6 +12,7 @@ from . import profiles
 _CHOICES = {"fuse": ("auto", "always"), "kernels": ("auto", "triton", "aten"), "codegen": ("inductor", "eager")}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _LONGEST_TIMEOUT_S = 1e9  # the kernels count nanoseconds in 63 bits
+_LARGEST_BUDGET_MIB = 1e12  # more than any device has
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Options:
     verify: bool = False
     timeout_s: float = 600.0
     profile: str | None = None  # the file's rates as text, so that the cache key covers them
+    overlap_memory_mib: float = 512.0
 
 
 NAMES = tuple(option.name for option in fields(Options))
@@ -43,7 +45,7 @@ def _from_text(name: str, text: str, variable: str) -> object:
                 f"{variable} has {unsigned[0]!r}; write '+{unsigned[0]}' for on or '-{unsigned[0]}' for off"
             )
         return {switch[1:]: switch[0] == "+" for switch in switches}
-    if name == "timeout_s":
+    if name in ("timeout_s", "overlap_memory_mib"):
         try:
             return float(text)
         except ValueError:
@@ -70,6 +72,10 @@ def _checked(name: str, value: Any, origin: str, pass_names: Collection[str]) ->
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise ValueError(f"{origin} must be a positive, finite number of seconds, not {value!r}")
         return min(float(value), _LONGEST_TIMEOUT_S)
+    elif name == "overlap_memory_mib":
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise ValueError(f"{origin} must be a finite number of MiB, 0 or more, not {value!r}")
+        return min(float(value), _LARGEST_BUDGET_MIB)
     elif not isinstance(value, bool):
         raise ValueError(f"{origin} must be True or False, not {value!r}")
     return value
