@@ -33,7 +33,7 @@ def test_passes_run_by_stage_then_built_ins_then_name(plugin):
     names = " ".join(found.rewrite.name for found in discover())
     assert names == (
         "wait_insertion merge_collectives all_gather_matmul matmul_reduce_scatter matmul_all_reduce "
-        "alpha zeta order collective_inplacing"
+        "alpha zeta overlap_scheduling order collective_inplacing"
     )
 
 

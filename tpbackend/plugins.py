@@ -23,6 +23,7 @@ BUILT_IN = (
     "all_gather_matmul",
     "matmul_reduce_scatter",
     "matmul_all_reduce",
+    "overlap_scheduling",
     "collective_inplacing",
 )
 

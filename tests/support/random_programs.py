@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 PASSES = (
     *("wait_insertion", "merge_collectives", "all_gather_matmul"),
-    *("matmul_reduce_scatter", "matmul_all_reduce", "collective_inplacing"),
+    *("matmul_reduce_scatter", "matmul_all_reduce", "overlap_scheduling", "collective_inplacing"),
 )
 
 

@@ -70,6 +70,11 @@ def expression_of(size: int | torch.SymInt) -> Any:
     return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
 
 
+def hint_of(size: int | torch.SymInt) -> int | None:
+    """A size in the example inputs, unless it depends on data. Reading it adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
 def guarded_expression_of(size: int | torch.SymInt) -> Any:
     """As `expression_of`, but where a guard says that `d` divides a symbol `s`, in terms of `s // d`.
 

@@ -9,6 +9,7 @@ from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
 from .gathers import Consumers, prove_consumers
 from .merging import mergers
 from .norms import prove_norm
+from .overlap import overlap_collectives
 from .product_gathers import prove_gathered_product
 from .refusals import Refusal
 from .scatters import Producers, prove_producers
@@ -29,6 +30,7 @@ __all__ = [
     "is_contiguous",
     "mergers",
     "mutates",
+    "overlap_collectives",
     "prove_consumers",
     "prove_converted",
     "prove_gathered_product",

@@ -1,0 +1,242 @@
+"""Overlap a graph's plain collectives with its compute: first as FX nodes, and again as Inductor's kernels.
+
+Nodes that may communicate never change their order, so the schedule is free to differ between ranks in all else. It may
+therefore rest on local sizes and on hints, as no other decision does.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..compat.fx import argument, hint_of, may_write_inputs_later, schema_of, tags_of
+from ..compat.scheduler import Kernels, inductors_own_scheduling, order_kernels_later
+from .aliases import mutates, viewed
+from .collectives import WAIT, WAIT_MANY, Kind, as_collective, collectives
+from .matmuls import MATMULS
+from .merging import stands_for
+from .ordering import Buffer, Task, cost, in_program_order, overlapped
+from .refusals import Refusal
+
+# The key in a node's meta for its place before any scheduling. Starting from there, the budget is spent only once.
+_TURN = "tpbackend_turn"
+
+# About an H100 on NVLink. These only share the work out among the collectives, so rough values do.
+_FLOPS_PER_PS, _PS_PER_KB_OF_MEMORY, _PS_PER_KB_OF_LINK, _LATENCY_PS = 600, 400, 3300, 10_000_000
+_UNKNOWN_SIZE = 2**80  # beyond any budget
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _bytes(node: fx.Node, unknown: int = 0) -> int:
+    total = 0
+    for tensor in _tensors(node.meta.get("val")):
+        sizes: list[Any] = [hint_of(size) for size in tensor.shape]
+        total += unknown if None in sizes else math.prod(sizes) * tensor.itemsize
+    return total
+
+
+def _memory_time(size: int) -> int:
+    return -(-size * _PS_PER_KB_OF_MEMORY // 1000)
+
+
+def _is_free(node: fx.Node) -> bool:
+    return node.op != "call_function" or node.target is operator.getitem or viewed(node) is not None
+
+
+def _work(node: fx.Node) -> int:
+    if _is_free(node) or as_collective(node) or not (size := _bytes(node)):
+        return 0
+    time = _memory_time(size + sum(map(_bytes, node.all_input_nodes)))
+    if node.target in MATMULS:
+        depth = hint_of(argument(node, MATMULS[node.target][0]).meta["val"].shape[-1]) or 0
+        time = max(time, 2 * depth * size // node.meta["val"].itemsize // _FLOPS_PER_PS)
+    return time
+
+
+def _transfer(node: fx.Node) -> int:
+    if (collective := as_collective(node)) is None:
+        return 0
+    trips = 2 if collective.kind in (Kind.ALL_REDUCE, Kind.ALL_REDUCE_COALESCED) else 1
+    size = max(_bytes(node), sum(map(_bytes, node.all_input_nodes)))
+    return _LATENCY_PS + trips * size * _PS_PER_KB_OF_LINK // 1000
+
+
+def _awaited(node: fx.Node) -> fx.Node | None:
+    """The collective whose result `node` waits for directly."""
+    if node.target is not WAIT:
+        return None
+    (source,) = node.all_input_nodes
+    if source.target is operator.getitem:
+        source = source.all_input_nodes[0]
+    return source if as_collective(source) else None
+
+
+def _is_regular(start: fx.Node) -> bool:
+    """Whether each result has a wait of its own. Only then does Inductor keep the input alive until that wait."""
+    value = start.meta["val"]
+    parts = [start] if isinstance(value, torch.Tensor) else list(start.users)
+    waited = {part.args[1:] if part is not start else () for part in parts if any(map(_awaited, part.users))}
+    return not mutates(start) and len(waited) == len(_tensors(value))
+
+
+def _is_barrier(node: fx.Node) -> bool:
+    """Whether nothing may pass it: it writes to memory, checks something, or has effects that we cannot tell."""
+    if node.op == "get_attr" or node.target is operator.getitem or node.target is WAIT:
+        return False
+    if (schema := schema_of(node)) is None:
+        of_sizes = not any(_tensors(source.meta.get("val")) for source in node.all_input_nodes)
+        return not (of_sizes and isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat))
+    if as_collective(node):
+        return not _is_regular(node)
+    reads_data = torch.Tag.data_dependent_output in tags_of(node) or torch.Tag.dynamic_output_shape in tags_of(node)
+    return mutates(node) or not schema.returns or reads_data or node.target is WAIT_MANY
+
+
+def _is_ours(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "tpbackend"
+
+
+def _sequences(node: fx.Node) -> Iterator[str]:
+    """The sequences in which `node` must keep its place."""
+    if node.op == "get_attr" or node.target is operator.getitem or node.target is WAIT:
+        return
+    schema = schema_of(node)
+    if schema is None and not _is_barrier(node):
+        return
+    ordinary = schema is not None and schema.name.startswith(("aten::", "prims::"))
+    if not ordinary:
+        yield "communication"  # another library's operator might communicate, or draw random numbers
+    if torch.Tag.nondeterministic_seeded in tags_of(node) or not (ordinary or _is_ours(node) or as_collective(node)):
+        yield "randomness"
+
+
+def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
+    """Fill in what holds for a call both as a node and as a kernel."""
+    task.work, task.transfer = _work(node), _transfer(node)
+    task.awaits = tasks.get(start) if (start := _awaited(node)) else None
+    task.after += filter(None, [task.awaits])
+    for sequence in _sequences(node):
+        task.after += filter(None, [latest.get(sequence)])
+        latest[sequence] = task
+    tasks[node] = task
+
+
+def _tasks_of_nodes(graph: fx.Graph) -> dict[fx.Node, Task]:
+    tasks: dict[fx.Node, Task] = {}
+    latest: dict[str, Task] = {}
+    buffers: dict[fx.Node, Buffer] = {}
+    readers: defaultdict[Buffer, list[Task]] = defaultdict(list)  # since the last writer
+    writers: dict[Buffer, Task] = {}
+    barrier: list[Task] = []
+    since_barrier: list[Task] = []
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if node.op == "output":
+            for source in sources:
+                buffers[source].returned = True
+            break
+        parent = sources[0] if node.target is operator.getitem else viewed(node)
+        buffers[node] = buffers[parent] if parent else Buffer(_bytes(node, _UNKNOWN_SIZE))
+        if node.op == "placeholder":
+            continue
+        task = Task([*barrier, *(tasks[source] for source in sources if source in tasks)])
+        _describe(node, task, tasks, latest)
+        if node.target is WAIT or mutates(node) or not _is_free(node):
+            # A collective reads its input until its wait.
+            sent = task.awaits.uses if task.awaits else []
+            task.uses = list(dict.fromkeys([*(buffers[source] for source in sources), *sent]))
+            task.makes = [] if parent else [buffers[node]]
+        written = [buffers[target] for target in _written(node)]
+        task.after += [writers[buffer] for buffer in task.uses if buffer in writers]
+        for buffer in task.uses:
+            readers[buffer].append(task)
+        for buffer in written:
+            task.after += [reader for reader in readers.pop(buffer, []) if reader is not task]
+            writers[buffer] = task
+        since_barrier.append(task)
+        if _is_barrier(node):
+            task.after += since_barrier[:-1]
+            barrier, since_barrier = [task], []
+    return tasks
+
+
+def _keep_counts_in_flight(tasks: dict[fx.Node, Task]) -> None:
+    """Fused and merged calls tell their peers how many like collectives are in flight, so no wait may pass them."""
+    waits: defaultdict[Any, list[Task]] = defaultdict(list)
+    for node, task in tasks.items():
+        if (start := _awaited(node)) and (collective := as_collective(start)):
+            waits[collective.group].append(task)
+        elif (collective := as_collective(node)) and stands_for(collective) > 1:
+            task.after += waits.pop(collective.group, [])
+        elif _is_ours(node):
+            task.after += waits.pop(node.args[-1], [])
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    """What a functional node in effect writes: a wait fills its result, and Inductor may scatter in place."""
+    written: list[fx.Node] = []
+    if node.target is WAIT or may_write_inputs_later(node):
+        fx.map_arg(node.args[:1], written.append)
+    return written
+
+
+def _choose_kernel_order(kernels: Kernels, budget: int) -> list[int]:
+    """Inductor's order may be ours or one that needs less memory. The budget counts from the smaller need."""
+    buffers = {name: Buffer(size, name in kernels.returned) for name, size in kernels.sizes.items()}
+    calls: dict[fx.Node, Task] = {}
+    latest: dict[str, Task] = {}
+    tasks: list[Task] = []
+    for kernel in kernels.all:
+        makes, uses = ([buffers[name] for name in names] for names in (kernel.makes, kernel.uses))
+        task = Task([tasks[index] for index in kernel.after], makes, uses)
+        task.turn = max((origin.meta.get(_TURN, 0) for origin in kernel.origins), default=0)
+        if kernel.call is not None and kernel.call not in calls:
+            _describe(kernel.call, task, calls, latest)
+        elif kernel.is_template:
+            task.work = max(map(_work, kernel.origins), default=0)
+        else:
+            task.work = _memory_time(2 * sum(buffer.size for buffer in makes))
+        tasks.append(task)
+    numbers = {task: index for index, task in enumerate(tasks)}
+
+    def peak(order: list[Task]) -> int:
+        return kernels.peak([numbers[task] for task in order])
+
+    given = [tasks, in_program_order(tasks)]
+    limit = min(map(peak, given)) + budget
+    orders = [*given, *(overlapped(order, budget) for order in given)]
+    return [numbers[task] for task in min((order for order in orders if peak(order) <= limit), key=cost)]
+
+
+def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool) -> Refusal | None:
+    """Start the plain collectives early and wait late, with at most `budget` more bytes alive.
+
+    With `inductor`, its generated code will be ordered so too. The graph changes only if that gains something.
+    """
+    if not (starts := [collective.node for collective in collectives(graph)]):
+        return None
+    if inductor and (option := inductors_own_scheduling()):
+        return Refusal(f"Inductor's {option} is on, and places the collectives itself")
+    tasks = _tasks_of_nodes(graph)
+    _keep_counts_in_flight(tasks)
+    fresh, turn = not any(_TURN in node.meta for node in tasks), len(tasks)
+    for node, task in reversed(tasks.items()):
+        turn = task.turn = node.meta.setdefault(_TURN, turn - 1 if fresh else turn)
+    given = list(tasks.values())
+    order = overlapped(in_program_order(given), budget)
+    if cost(order) < cost(given):
+        nodes, end = {task: node for node, task in tasks.items()}, graph.output_node()
+        for task in order:
+            end.prepend(nodes[task])
+    if inductor and all(map(_is_regular, starts)):
+        order_kernels_later(graph, _choose_kernel_order, budget)
+    return None
