@@ -41,7 +41,12 @@ class AllGatherMatmul:
         for gather in collectives(graph, Kind.ALL_GATHER):
             match prove_gathered_product(gather, spare=reduced):
                 case Refusal() | None as refusal:
-                    context.left(gather, refusal or refusals.get(gather) or Refusal("no matmul is left beside it"))
+                    context.left(
+                        gather,
+                        refusal
+                        or refusals.get(gather)
+                        or Refusal("no matmul is left beside it", "none: a matmul fuses only once"),
+                    )
                 case product:
                     context.fused(gather, str(product))
                     product.fuse(MATMUL_ALL_GATHER, context.options.kernels, context.options.timeout_s)

@@ -38,18 +38,29 @@ class CollectiveInplacing:
 
 def _refuse(collective: Collective, context: Context) -> Refusal | None:
     if context.functional_for:
-        return Refusal(f"Inductor's {context.functional_for} needs a graph without mutation")
+        return Refusal(
+            f"Inductor's {context.functional_for} needs a graph without mutation",
+            f"to run it in place, do without {context.functional_for}",
+        )
     if collective.configured:
-        return Refusal("it has a config for its backend")
+        return Refusal("it has a config for its backend", "to run it in place, call it without a config")
     if collective.kind is Kind.ALL_GATHER:
-        return None if has_known_size(collective.node) else Refusal("its size is known only at run time")
+        return (
+            None
+            if has_known_size(collective.node)
+            else Refusal("its size is known only at run time", "to run it in place, pad it to a known size")
+        )
     if len(set(collective.inputs)) < len(collective.inputs):
-        return Refusal("it is given the same tensor twice")
+        return Refusal("it is given the same tensor twice", "to run it in place, pass each tensor once")
     for source in collective.inputs:
         if reason := why_not_overwritable(source):
-            return Refusal(f"its input {source.name} {reason}")
+            return Refusal(
+                f"its input {source.name} {reason}", "to run it in place, give it a new tensor that nothing else reads"
+            )
         if not is_contiguous(source):
-            return Refusal(f"its input {source.name} is not contiguous")
+            return Refusal(
+                f"its input {source.name} is not contiguous", "to run it in place, make its input contiguous"
+            )
     return None
 
 

@@ -56,6 +56,7 @@ test_values_stay_the_same()
 PAGES = {
     "getting-started.md": (frameworks, GETTING_STARTED),
     "writing-a-pass.md": (None, WRITING_A_PASS),
+    "report.md": (sharded_model, "assert [each.outcome for each in report.rows] == ['fused'] * 4"),
     "options.md": (sharded_model, "model(x); assert [each.outcome for each in decisions()] == ['fused', 'fused']"),
 }
 

@@ -8,15 +8,20 @@ from .export import inductor_configs, optimize
 from .hooks import Pass, Stage, hookimpl
 from .plugins import register_pass, unregister_pass
 from .report import Decision, decisions
+from .report.asking import explain, last_report
+from .report.model import Report
 
 __all__ = [
     "Context",
     "Decision",
     "Pass",
+    "Report",
     "Stage",
     "decisions",
+    "explain",
     "hookimpl",
     "inductor_configs",
+    "last_report",
     "optimize",
     "register_pass",
     "unregister_pass",

@@ -10,12 +10,12 @@ from torch import fx
 from . import (
     ops,  # noqa: F401 - a cache hit skips the passes, but still calls the operators
     pairing,
-    report,
 )
 from .compat import inductor
 from .options import parse
 from .pipeline import Pipeline
 from .plugins import discover
+from .report import history
 
 if not inductor.OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= inductor.NEWEST:
     warnings.warn(f"tpbackend is tested with torch 2.11 to 2.16, not {torch.__version__}", stacklevel=1)
@@ -47,16 +47,20 @@ class Backend:
     ) -> Callable[..., Any]:
         pipeline, rest = configure(options)
         compiler = inductor.Inductor(rest.pop("mode", mode), rest)
+        compilation = history.Compilation.of(module)
+        # A cache hit skips the pipeline, which would have posted its decisions.
+        collecting = compilation.collecting(lambda record: pairing.post_decisions(pipeline.options, record.decisions))
         if pipeline.options.codegen == "eager":
-            compiled = inductor.compile_eagerly(module, inputs, pipeline)
+            compiled = inductor.compile_eagerly(module, inputs, compilation.collecting()(pipeline))
         else:
             self._used_cuda_graphs |= compiler.uses_cuda_graphs
-            compiled = inductor.compile_with(module, inputs, pipeline.settings_for(compiler))
-        pairing.post_decisions(pipeline.options, report.decisions())
-        return compiled
+            compiled = inductor.compile_with(module, inputs, pipeline.settings_for(compiler), collecting)
+        history.add(compilation)
+        return compilation.counting_layers(compiled, inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
+        history.forget()
         if self._used_cuda_graphs:
             inductor.reset_cuda_graphs()
 

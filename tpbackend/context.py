@@ -19,6 +19,7 @@ class Entry:
     name: str
     kind: str
     group: str | None
+    ranks: int | None
     outcome: str = "left"
     notes: list[str] = field(default_factory=list)
     successor: Entry | None = None  # the collective that does this one's work too
@@ -26,8 +27,12 @@ class Entry:
     estimate: str = ""  # what fusing it is expected to gain or lose, as the report shows it
 
     @property
+    def final(self) -> Entry:
+        return self.successor.final if self.successor else self
+
+    @property
     def final_outcome(self) -> str:
-        return self.successor.final_outcome if self.successor else self.outcome
+        return self.final.outcome
 
     @property
     def reason(self) -> str:
@@ -37,7 +42,9 @@ class Entry:
 class Ledger(dict["Collective", Entry]):
     def enter(self, collective: Collective) -> Entry:
         if collective not in self:
-            self[collective] = Entry(collective.node.name, collective.kind.name.lower(), collective.group)
+            self[collective] = Entry(
+                collective.node.name, collective.kind.name.lower(), collective.group, collective.ranks
+            )
         return self[collective]
 
     def close(self, phase: str) -> list[Decision]:

@@ -19,6 +19,8 @@ from .graph.verifier import QuickVerifier, Verifier
 from .hooks import Stage
 from .options import Options
 from .plugins import Found, source_digest
+from .report import history
+from .report.records import Draft
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Pipeline:
     available: list[Found]
     # Set for a graph that comes from the user. Otherwise aot_autograd has made it, and says which it is.
     phase: str | None = None
+    trial: bool = False  # for `explain`: the graph will not run, so neither `decisions` nor a peer hears of it
 
     @property
     def passes(self) -> list[Found]:
@@ -56,13 +59,18 @@ class Pipeline:
         for collective in collectives(graph):
             ledger.enter(collective)
         tracelog.show_graph(graph, f"{phase}_before")
+        draft = Draft(graph)
         self._rewrite(graph, phase, ledger)
         tracelog.show_graph(graph, f"{phase}_after")
         made = ledger.close(phase)
         for decision in made:
             log.info("%s", decision)
-        report.record(made)
-        pairing.post_decisions(self.options, made)
+        if made:
+            cached = self.options.codegen == "inductor" and not self.phase
+            history.keep(draft.finish(phase, ledger, self.options.passes), cached=cached)
+        if not self.trial:
+            report.record(made)
+            pairing.post_decisions(self.options, made)
 
     def _rewrite(self, graph: fx.Graph, phase: str, ledger: Ledger) -> None:
         verifier = Verifier(graph) if self.options.verify else None
@@ -78,9 +86,9 @@ class Pipeline:
                     self._apply(found, graph, phase, ledger, verifier)
             if stage is Stage.FUSE and ahead_of_time:
                 for collective in filter(beside_matmul, collectives(graph)):
-                    ledger.enter(collective).notes.append(
-                        "AOTInductor cannot call the fused operators, which need Python"
-                    )
+                    entry = ledger.enter(collective)
+                    entry.notes.append("AOTInductor cannot call the fused operators, which need Python")
+                    entry.fixes.append("run it under torch.compile")
         if self.options.codegen == "inductor":
             copy_shared_inputs(graph)
 

@@ -55,7 +55,7 @@ def prepared(module: fx.GraphModule) -> Optimized:
     _check(module)
     graphs = [each.graph for each in graph_modules(module)]
     ready = tracing.is_lowered(graphs) and not any(mutates(node) for graph in graphs for node in graph.nodes)
-    lowered = _copied(module) if ready else tracing.retraced(module)
+    lowered = copied(module) if ready else tracing.retraced(module)
     result = Optimized(lowered, lowered.graph)
     result.meta.update(module.meta)
     for each in graph_modules(result):
@@ -97,9 +97,9 @@ def _check(module: fx.GraphModule) -> None:
             )
 
 
-def _copied(module: fx.GraphModule) -> fx.GraphModule:
+def copied(module: fx.GraphModule) -> fx.GraphModule:
     result = fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in result.graph.find_nodes(op="get_attr"):
         if isinstance(inner := operator.attrgetter(node.target)(module), fx.GraphModule):
-            result.add_submodule(node.target, _copied(inner))
+            result.add_submodule(node.target, copied(inner))
     return result

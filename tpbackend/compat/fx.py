@@ -118,6 +118,26 @@ def depends_on_data(tensor: torch.Tensor) -> bool:
     return bool(free_unbacked_symbols(tensor))
 
 
+def varies(tensor: torch.Tensor) -> bool:
+    return not all(isinstance(expression_of(size), int) for size in tensor.shape)
+
+
+def bytes_of(tensors: Sequence[torch.Tensor]) -> int | None:
+    """With symbolic sizes as they were when traced. It adds no guard, and is None if data decides a size."""
+    shapes = [[size if isinstance(size, int) else size.node.hint for size in tensor.shape] for tensor in tensors]
+    if not tensors or any(None in shape for shape in shapes):
+        return None
+    return sum(int(math.prod(shape)) * tensor.itemsize for shape, tensor in zip(shapes, tensors, strict=True))
+
+
+def returned_to_caller(graph: fx.Graph) -> set[fx.Node]:
+    """The outputs, without those that Inductor knows to be only saved for backward."""
+    (output,) = graph.find_nodes(op="output")
+    if visible := output.meta.get("user_visible_output_idxs"):
+        return {node for index, node in enumerate(output.args[0]) if index in visible and isinstance(node, fx.Node)}
+    return set(output.all_input_nodes)
+
+
 def evaluate(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], graph: fx.Graph) -> Any:
     """The fake value of a call whose arguments may be nodes."""
     args, kwargs = fx.map_arg((tuple(args), dict(kwargs)), lambda node: node.meta["val"])

@@ -1,21 +1,28 @@
 """Inductor and aot_autograd."""
 
+import contextlib
 import dataclasses
+import functools
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 from torch._logging._internal import trace_log, trace_structured
+from torch.utils._python_dispatch import _disable_current_modes
 
 OLDEST, NEWEST = (2, 11), (2, 16)
+
+# From a forward or backward graph, and a function that runs the passes on it, to what is called in the graph's place.
+HalfCompiler = Callable[[fx.GraphModule, Callable[[], None]], Callable[..., Any]]
 
 
 def option_names() -> list[str]:
@@ -168,10 +175,49 @@ class Inductor:
         return bool(self._wrapper.config.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
-def compile_with(module: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+def compile_with(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], around: contextlib.ContextDecorator
+) -> Callable[..., Any]:
+    """`around` encloses each place where a graph is compiled or loaded, as a backward may be when it first runs."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    return compile_fx(module, inputs, config_patches=settings)  # type: ignore[return-value]
+    return around(compile_fx)(module, inputs, around(compile_fx_inner), settings)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def without_caches() -> Iterator[None]:
+    from torch._functorch import config as aot_config
+
+    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        yield
+
+
+def _boxed(half: fx.GraphModule, compile_half: HalfCompiler, rewrite: Callable[[], None]) -> Callable[..., Any]:
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    with _disable_current_modes():  # a backward is compiled under the modes that it first runs under
+        return make_boxed_func(compile_half(half, rewrite))
+
+
+def compile_without_codegen(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], compile_half: HalfCompiler
+) -> Callable[..., Any]:
+    """Take Inductor's steps as far as its post-grad passes, so that ours see the very graphs that they always do."""
+    from torch._inductor import compile_fx as steps
+    from torch._inductor.debug import DebugContext
+
+    def passes(half: fx.GraphModule, half_inputs: Sequence[Any], is_inference: bool) -> None:
+        with DebugContext(), enable_python_dispatcher():
+            with torch.no_grad():
+                fake_mode = steps.fake_tensor_prop(half, half_inputs)
+            with V.set_fake_mode(fake_mode):
+                steps._recursive_post_grad_passes(half, is_inference=is_inference)
+
+    def inner(half: fx.GraphModule, half_inputs: Sequence[Any], is_inference: bool = False, **_: Any) -> Any:
+        steps.view_to_reshape(half)
+        return _boxed(half, compile_half, functools.partial(passes, half, half_inputs, is_inference))
+
+    return steps.compile_fx(module, inputs, inner, {**settings, "triton.cudagraphs": False})  # type: ignore[return-value]
 
 
 def reset_cuda_graphs() -> None:
@@ -181,18 +227,26 @@ def reset_cuda_graphs() -> None:
 
 
 def compile_eagerly(
-    module: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[fx.Graph], None]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    rewrite: Callable[[fx.Graph], None],
+    compile_half: HalfCompiler | None = None,
 ) -> Callable[..., Any]:
     """Split into forward and backward as Inductor would, then run each rewritten graph node by node."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.backends.debugging import boxed_nop
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    def compiler(half: fx.GraphModule, half_inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    def passes(half: fx.GraphModule) -> None:
         for each in list(half.modules()):  # the branches of a cond, and the like, are modules of their own
             if isinstance(each, fx.GraphModule):
                 rewrite(each.graph)
                 each.recompile()
+
+    def compiler(half: fx.GraphModule, half_inputs: list[torch.Tensor]) -> Callable[..., Any]:
+        if compile_half:
+            return _boxed(half, compile_half, functools.partial(passes, half))
+        passes(half)
         return boxed_nop(half, half_inputs)
 
     return aot_autograd(

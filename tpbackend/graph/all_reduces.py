@@ -9,7 +9,7 @@ from .editing import drop_waits, emit_parts, is_dense, laid_out_like, rearrange,
 from .index_map import IndexMap
 from .layouts import state_layout
 from .merging import state_mergers
-from .refusals import Refusal, refuse_reduction
+from .refusals import FIX_WHOLE, Refusal, refuse_reduction
 from .sizes import shape_of
 from .sums import Partial, prove_partial
 
@@ -42,8 +42,11 @@ def prove_reduced_product(reduce: Collective) -> ReducedProduct | Refusal:
     if refusal := refuse_reduction(reduce):
         return refusal
     if not partial.held.is_whole or not is_dense(reduce.node):
-        return Refusal("its input is not the matmul's whole result")
+        return Refusal("its input is not the matmul's whole result", FIX_WHOLE)
     try:
         return ReducedProduct(partial, resolve_group(str(reduce.group)).size())
     except (RuntimeError, ValueError):
-        return Refusal(f"its process group {reduce.group!r} does not exist in this process")
+        return Refusal(
+            f"its process group {reduce.group!r} does not exist in this process",
+            "make the process group before compiling",
+        )

@@ -20,7 +20,7 @@ from .sizes import Size, product, shape_of, size_of, strides_of
 
 aten = torch.ops.aten
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom")
 
 
 def fake_value(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], graph: fx.Graph) -> Any:

@@ -27,10 +27,10 @@ from .editing import (
 from .epilogues import Extra
 from .index_map import Axis, Factor, IndexMap
 from .layouts import state_layout
-from .matmuls import Matmul, as_matmul, matmuls_after
+from .matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after
 from .padding import Padding, as_unpadded
 from .placement import Placement
-from .refusals import Refusal, describe, refuse_unsupported
+from .refusals import FIX_ORDER, FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
 from .sizes import Size, count_of, divide, normal, product, shape_of
 
 aten = torch.ops.aten
@@ -181,7 +181,7 @@ def prove_consumers(
     """
     nearby = matmuls_after(gather.node)
     if not nearby:
-        return Refusal("no matmul reads its result directly")
+        return Refusal("no matmul reads its result directly", _no_matmul_fix(gather))
     if refusal := refuse_unsupported(gather):
         return refusal
     chain = moves_after(gather.node)
@@ -200,6 +200,16 @@ def prove_consumers(
     return Consumers(gather, matmuls, shard, maps, late, base_of(first.tensor), alike, chain)
 
 
+def _no_matmul_fix(gather: Collective) -> str:
+    chain = dict.fromkeys(moves_after(gather.node))
+    for reader in sorted({user for node in chain for user in node.users if user not in chain}):
+        if is_fused(reader):
+            return FIX_TAKEN
+        if matmul_near(reader, lambda node: node.users):
+            return f"apply {describe(reader)} to each shard before the gather, if the model allows"
+    return "none: no unfused matmul follows it"
+
+
 def _prove_use(
     node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placement, general: bool, rows_only: bool
 ) -> Use | Refusal:
@@ -212,37 +222,54 @@ def _prove_use(
     )
     tensor, padding = operand, None
     if operand not in placement.chain:
-        return Refusal(f"{describe(_break_in_chain(matmul, maps))} does more than regroup the shards in rank order")
+        return Refusal(
+            f"{describe(_break_in_chain(matmul, maps))} does more than regroup the shards in rank order", FIX_ORDER
+        )
     if not (operand in maps and maps[operand].covers(total)) and (cut := as_unpadded(operand, shape[1])):
         tensor, padding = cut
         shape = (product((padding.outer, padding.full)), shape[1])
     if tensor not in maps:
-        return Refusal(f"{describe(_break_in_chain(matmul, maps))} does more than regroup the shards in rank order")
+        return Refusal(
+            f"{describe(_break_in_chain(matmul, maps))} does more than regroup the shards in rank order", FIX_ORDER
+        )
     whole = maps[tensor].reshape(shape) if maps[tensor].covers(total) else None
     if whole is None or (padding and not _pads_last_shards(gather, whole, padding)):
-        return Refusal(f"{node.name} reads only part of the gathered tensor")
+        return Refusal(
+            f"{node.name} reads only part of the gathered tensor",
+            "slice each shard before the gather, or slice the product",
+        )
     turned = gather.ranks != 1 and not holds_rank(whole.axes[0], total)
     whole, form = whole.permute((1, 0)) if turned else whole, _FORMS[side, turned]
     if (shard := _shard_map(gather, whole)) is None:
-        return Refusal(f"{node.name} reads the shards out of rank order")
+        return Refusal(f"{node.name} reads the shards out of rank order", FIX_ORDER)
 
     rows_on_left = side == "left" and not turned
     if rows_only and not rows_on_left:
-        return Refusal(f"{node.name} is left for another collective, which it overlaps better")
+        return Refusal(f"{node.name} is left for another collective, which it overlaps better", FIX_TAKEN)
     if not general and (padding or not rows_on_left or not matmul.is_plain or _is_reinterpreted(gather, operand)):
-        return Refusal(f"{describe(node)} is not a plain product with the gathered rows on its left")
+        return Refusal(
+            f"{describe(node)} is not a plain product with the gathered rows on its left",
+            "write it as gathered @ weight, without scales",
+        )
     if form != "G @ W" and (padding or matmul.scales or operand.meta["val"].dtype != node.meta["val"].dtype):
-        return Refusal(f"{node.name} contracts over the gathered dimension with padding, scales or another dtype")
+        return Refusal(
+            f"{node.name} contracts over the gathered dimension with padding, scales or another dtype",
+            "make the shards even, and multiply without scales and in one dtype",
+        )
     if form != "G @ W" and matmul.alpha != 1 and node.meta["val"].dtype == torch.float16:
         return Refusal(
-            f"{node.name} contracts over the gathered dimension, and could overflow before its alpha applies"
+            f"{node.name} contracts over the gathered dimension, and could overflow before its alpha applies",
+            "multiply in bfloat16, or apply alpha to the weight",
         )
     owner = base_of(tensor)
     if not maps[owner].covers(total) or not is_dense(owner):
-        return Refusal(f"{node.name} reads part of a tensor that repeats gathered elements")
+        return Refusal(
+            f"{node.name} reads part of a tensor that repeats gathered elements",
+            "expand the product, and not the gathered tensor",
+        )
     sizes = [factor.size for factor in (*shard.flat, *maps[owner].flat, *whole.flat)]
     if not can_emit_sizes(node.graph, [*sizes, *matmul.shape, *shape_of(node), *(padding or ())]):
-        return Refusal(f"the sizes of {node.name} do not follow from the sizes of the graph's inputs")
+        return Refusal(f"the sizes of {node.name} do not follow from the sizes of the graph's inputs", FIX_SIZES)
 
     matrix = Matrix(form, whole, padding, (operand.meta["val"].dtype, node.meta["val"].dtype), matmul.fast_accumulation)
     bias = matmul.addend if general and rows_on_left and matmul.beta == 1 else None
@@ -250,7 +277,10 @@ def _prove_use(
         bias = None
     use = Use(matmul, matrix, side, tensor, bias)
     if blocker := placement.blocker(use.inputs, node) or (None if general else placement.immovable(use.inputs)):
-        return Refusal(f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}")
+        return Refusal(
+            f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}",
+            "compute the weight before the gather, and write to no tensor between the gather and the matmul",
+        )
     return use
 
 

@@ -1,13 +1,15 @@
 """Describe matmuls, and tell whether a collective has one beside it."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import fx
 
 from ..compat.fx import CASTS, SCALED_MM, SCALED_MM_V2, argument
 from .chains import moves_elements, reachable
-from .collectives import Collective, Kind
+from .collectives import Collective, Kind, as_collective
 from .editing import emit, reshape
 from .refusals import Refusal, describe
 from .sizes import Size, count_of, product, shape_of, strides_of
@@ -16,6 +18,8 @@ aten = torch.ops.aten
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+_NEAR = 16  # nodes
 
 # The names of each operator's left operand, right operand and addend.
 MATMULS: dict[object, tuple[str, str, str]] = {
@@ -79,12 +83,18 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
     ):
         if (dtype := each.meta["val"].dtype) not in allowed:
             names = ", ".join(str(each).removeprefix("torch.") for each in allowed)
-            return Refusal(f"its dtype is {dtype}; there, the kernels take {names}")
+            return Refusal(f"its dtype is {dtype}; there, the kernels take {names}", f"multiply in one of {names}")
     # With an alpha or a beta of zero, BLAS does not read that term, NaNs and all.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
-        return Refusal(f"{describe(node)} has an alpha or beta that is symbolic, or an alpha of zero")
+        return Refusal(
+            f"{describe(node)} has an alpha or beta that is symbolic, or an alpha of zero",
+            "give it constants, or scale the result yourself",
+        )
     if len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
-        return Refusal(f"{describe(node)} has another right operand for each matrix of its batch")
+        return Refusal(
+            f"{describe(node)} has another right operand for each matrix of its batch",
+            "use one weight for the whole batch, or a matmul for each weight",
+        )
     if not scaled:
         return Matmul(node, left, right, addend if beta else None, alpha, beta)
     scales = [argument(node, name) for name in ("scale_a", "scale_b")]
@@ -95,7 +105,10 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
         scales = [scale for pair in scales for scale in pair] if usual else []
     m, n = shape_of(node)
     if len(scales) != 2 or not all(map(_is_scale, scales, ((m, 1), (1, n)))):
-        return Refusal(f"{describe(node)} has scales for blocks; the kernels take them for each tensor or row")
+        return Refusal(
+            f"{describe(node)} has scales for blocks; the kernels take them for each tensor or row",
+            "scale by tensor or by row",
+        )
     return Matmul(node, left, right, addend, 1, 1, scales[0], scales[1], argument(node, "use_fast_accum"))
 
 
@@ -135,6 +148,21 @@ def matmuls_before(node: fx.Node, *, summed: bool) -> list[fx.Node]:
         return child.all_input_nodes if _passes_through(child) or (summed and child.target is aten.add.Tensor) else []
 
     return [source for source in reachable(node, sources) if source.target in MATMULS]
+
+
+def is_fused(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "tpbackend" and "matmul" in str(node.target)
+
+
+def matmul_near(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> bool:
+    """Whether an unfused matmul is among the nodes nearest to `start`. It serves advice, and proves nothing."""
+    nodes = [start]
+    for node in islice(nodes, _NEAR):
+        if node.target in MATMULS:
+            return True
+        if not (is_fused(node) or as_collective(node)):
+            nodes += [each for each in islice(neighbours(node), _NEAR) if each not in nodes]
+    return False
 
 
 def beside_matmul(collective: Collective) -> bool:

@@ -14,7 +14,7 @@ from .gathers import holds_rank, serve_readers
 from .index_map import Factor, IndexMap, merged
 from .layouts import state_layout
 from .matmuls import matmuls_before
-from .refusals import Refusal, describe
+from .refusals import FIX_PADDING, FIX_TAKEN, FIX_WHOLE, Refusal, describe
 from .sizes import Size, count_of, product
 from .sums import Partial, prove_partial
 
@@ -50,14 +50,16 @@ def prove_gathered_product(gather: Collective, *, spare: Collection[fx.Node] = (
     if isinstance(partial, Refusal):
         return partial
     if any(matmul.node in spare for matmul in partial.matmuls):
-        return Refusal("its matmul is left for another collective, which it overlaps better")
+        return Refusal("its matmul is left for another collective, which it overlaps better", FIX_TAKEN)
     (m, n), own = partial.held.shape, partial.held.map
     if not partial.held.is_whole or not own.axes:
-        return Refusal("its input is not the matmul's whole result")
+        return Refusal("its input is not the matmul's whole result", FIX_WHOLE)
     chain, rank = moves_after(gather.node), Factor(gather.ranks, product((m, n)))
     maps = follow_all(chain, IndexMap((merged((rank, *own.axes[0])), *own.axes[1:])))
     if cut := next((node for node in chain if _unpads(node, maps, product(rank), rank.stride)), None):
-        return Refusal(f"{describe(cut)} cuts its shards short, so some ranks may pad their matmul's result")
+        return Refusal(
+            f"{describe(cut)} cuts its shards short, so some ranks may pad their matmul's result", FIX_PADDING
+        )
     side_by_side = merged((Factor(m, n), rank, Factor(n, 1)))
     cats = [node for node in maps if node.target is aten.cat.default and is_dense(node)]
     joined = next((node for node in cats if maps[node].flat == side_by_side and maps[node].offset == 0), None)

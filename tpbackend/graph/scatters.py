@@ -12,7 +12,7 @@ from .index_map import Axis, Factor, IndexMap, dense_order, length, merged
 from .layouts import state_layout
 from .matmuls import Matmul
 from .merging import state_mergers
-from .refusals import Refusal, refuse_reduction
+from .refusals import FIX_PADDING, FIX_SIZES, FIX_WHOLE, Refusal, refuse_reduction
 from .sizes import Size, divide, product, shape_of
 from .sums import Partial, prove_partial
 
@@ -65,7 +65,10 @@ def prove_producers(scatter: Collective, *, general: bool = False) -> Producers 
     if isinstance(proof, Refusal) and general and isinstance(other := _prove(scatter, transposed=True), Producers):
         return other
     if isinstance(proof, Producers) and not (general or proof.partial.is_plain):
-        return Refusal("its input is not a plain sum of matmuls that nothing else reads")
+        return Refusal(
+            "its input is not a plain sum of matmuls that nothing else reads",
+            "add biases and scales after the collective, and let nothing else read the sum",
+        )
     return proof
 
 
@@ -79,16 +82,18 @@ def _prove(scatter: Collective, *, transposed: bool) -> Producers | Refusal:
     if held.map.shape[0] != rows:
         # Symbolic rows that the ranks must divide for the program to be valid. The operator checks that they do.
         if isinstance(rows, int) or (even := held.padded(0, rows)) is None:
-            return Refusal(f"its {held.map.shape[0]} rows are not provably a multiple of the {scatter.ranks} ranks")
+            return Refusal(
+                f"its {held.map.shape[0]} rows are not provably a multiple of the {scatter.ranks} ranks", FIX_PADDING
+            )
         held, partial = even, dataclasses.replace(partial, held=even)
     dealt = _deal(held.map, held.shape, scatter.ranks)
     if isinstance(dealt, Refusal):
         return dealt
     outer, result = dealt
     if held.padding and held.padding.outer != outer:
-        return Refusal("it pads another dimension than the one it scatters")
+        return Refusal("it pads another dimension than the one it scatters", "pad that dimension after the collective")
     if not can_emit_sizes(scatter.node.graph, [outer, held.shape[0], *(factor.size for factor in result)]):
-        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs")
+        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
     return Producers(scatter, partial.matmuls, outer, result, partial.nodes, partial)
 
 
@@ -96,15 +101,21 @@ def _deal(index_map: IndexMap, shape: tuple[Size, ...], ranks: Size) -> tuple[Si
     """The scatter gives each rank one stretch of its input. Find those stretches among the product's rows."""
     total, n = product(shape), shape[1]
     if not index_map.covers(total):
-        return Refusal("its input is not the matmul's whole result")
+        return Refusal("its input is not the matmul's whole result", FIX_WHOLE)
     if ranks == 1:
         return 1, index_map.flat
     dealt = index_map.reshape((ranks, divide(total, ranks)))
     if dealt is None or len(dealt.axes[0]) != 1:
-        return Refusal("it deals the matmul's rows out of rank order")
+        return Refusal(
+            "it deals the matmul's rows out of rank order",
+            "reorder the rows of the matmul's left operand, and not those of its result",
+        )
     (rank,), rest = dealt.axes
     if divide(rank.stride, n) is None:
-        return Refusal("its shards are neither whole rows nor whole columns of the matmul's result")
+        return Refusal(
+            "its shards are neither whole rows nor whole columns of the matmul's result",
+            "scatter along one dimension of the product, and reshape afterwards",
+        )
     # Without the rank's digit, the digits above it count in smaller steps.
     order = dense_order((rank, *rest))
     assert order is not None

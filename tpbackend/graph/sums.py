@@ -1,6 +1,7 @@
 """Prove that a collective's input is a sum of matmuls, scaled, added to and rearranged."""
 
 import dataclasses
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +14,17 @@ from .collectives import Collective
 from .editing import can_emit_sizes, cast, erase_unused, is_dense, laid_out_like, rearrange, transpose
 from .epilogues import Extra, Varies, as_extra, emit_epilogue
 from .index_map import IndexMap
-from .matmuls import FLOATS, MATMULS, Matmul, as_matmul
+from .matmuls import FLOATS, MATMULS, Matmul, as_matmul, is_fused, matmul_near
 from .padding import Padding, as_padded
 from .placement import may_move
-from .refusals import Refusal, describe, mutation_between, refuse_unsupported
+from .refusals import FIX_EMPTY, FIX_SIZES, FIX_TAKEN, Refusal, describe, mutation_between, refuse_unsupported
 from .sizes import Size, divide, product, shape_of
 
 aten = torch.ops.aten
 
 _SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+_MOST_ENDS = 4  # a residual stream is a sum of ever more terms
 _NO_MATMUL = Refusal("its input does not come directly from a matmul that is still unfused")
 
 
@@ -141,7 +143,7 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
     source = collective.inputs[0]
     candidates = reachable(source, _parents)
     if not any(node.target in MATMULS for node in candidates):
-        return _NO_MATMUL
+        return Refusal(_NO_MATMUL.reason, _no_matmul_fix(candidates))
     if refusal := refuse_unsupported(collective):
         return refusal
     # A part of the sum that others need stays in the graph, and joins the rest as an addend.
@@ -169,12 +171,26 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
             return _also_read(*next(iter(readers.items())))
         kept = root.map
     if blocker := mutation_between(min(matmul.node for matmul in total.matmuls), collective.node):
-        return Refusal(f"{describe(blocker)} writes to memory between the matmul and the collective")
+        return Refusal(
+            f"{describe(blocker)} writes to memory between the matmul and the collective",
+            "move that write before the matmul or after the collective",
+        )
     maps = [held.map, root.map, *(extra.onto for extra in total.addends if extra.onto)]
     sizes = [factor.size for each in maps for axis in each.axes for factor in axis]
     if not can_emit_sizes(source.graph, [*sizes, *(size for matmul in total.matmuls for size in matmul.shape)]):
-        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs")
+        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
     return Partial(collective, held, transposed, nodes, kept)
+
+
+def _no_matmul_fix(candidates: list[fx.Node]) -> str:
+    """Look a little further back, past the nodes that the proof cannot follow."""
+    ends = [node for node in reversed(candidates) if node.op == "call_function" and not _parents(node)]
+    for end in ends[:_MOST_ENDS]:
+        if end.target is operator.getitem and is_fused(end.all_input_nodes[0]):
+            return FIX_TAKEN
+        if matmul_near(end, lambda node: node.all_input_nodes):
+            return f"move {describe(end)} after the collective or into the matmul's operands, if the model allows"
+    return "none: no unfused matmul comes before it"
 
 
 def _parents(node: fx.Node) -> list[fx.Node]:
@@ -203,7 +219,10 @@ def _with_chunks(holders: list[fx.Node]) -> list[fx.Node]:
 
 
 def _also_read(node: fx.Node, reader: fx.Node) -> Refusal:
-    return Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}")
+    return Refusal(
+        f"{node.name}, on the way from the matmul, is also read by {describe(reader)}",
+        "let that reader use the tensor that is sent, or the collective's result",
+    )
 
 
 def _other_readers(nodes: list[fx.Node], total: Sum, collective: fx.Node) -> dict[fx.Node, fx.Node]:
@@ -227,7 +246,10 @@ def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: boo
         elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
             found[node] = next((parent for parent in parents if parent is not _NO_MATMUL), _NO_MATMUL)
         elif isinstance(tensor, torch.Tensor) and tensor.dtype not in FLOATS:
-            found[node] = Refusal(f"{describe(node)} turns the matmul's result into {tensor.dtype}")
+            found[node] = Refusal(
+                f"{describe(node)} turns the matmul's result into {tensor.dtype}",
+                "send it in bfloat16, float16 or float32, and convert afterwards",
+            )
         elif node.target in _SIGNS:
             alpha = argument(node, "alpha")
             factors = (1, _SIGNS[node.target] * alpha) if isinstance(alpha, int | float) else (1, None)
@@ -251,17 +273,20 @@ def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal
     shape = (n, m) if transposed else (m, n)
     order = IndexMap.identity(shape).permute((1, 0) if transposed else (0, 1)).reshape(shape_of(node))
     if order is None:
-        return Refusal("it is empty")
+        return Refusal("it is empty", FIX_EMPTY)
     factors = [*matmul.scales, *([matmul.alpha] if matmul.alpha != 1 else [])]
     scales = [as_extra(factor, 1, order, shape, node.meta["val"].device) for factor in factors]
     if None in scales:
-        return Refusal(f"a scale of {node.name} is on another device")
+        return Refusal(f"a scale of {node.name} is on another device", "put the scale on the matmul's device")
     held = Held(Sum(node, shape, (matmul,), tuple(filter(None, scales))), order)
     return held if matmul.addend is None else _with_term(node, held, matmul.addend, matmul.beta, found)
 
 
 def _moved(node: fx.Node, found: Found) -> Held | Refusal:
-    refusal = Refusal(f"{describe(node)} does more than regroup the matmul's rows in rank order")
+    refusal = Refusal(
+        f"{describe(node)} does more than regroup the matmul's rows in rank order",
+        "apply it to the matmul's operands, or after the collective",
+    )
     if (padded := as_padded(node)) and isinstance(whole := found.get(padded[0]), Held):
         size = shape_of(node)[padded[1]]
         longer = whole if size == whole.map.shape[padded[1]] else whole.padded(padded[1], size)
@@ -282,7 +307,10 @@ def _moved(node: fx.Node, found: Found) -> Held | Refusal:
 
 def _added(node: fx.Node, terms: list[tuple[Any, float | None]], found: Found) -> Held | Refusal:
     """Extend the later term's sum, so that what cannot join it has been computed by then."""
-    result: Held | Refusal = Refusal(f"{describe(node)} negates, scales or broadcasts the matmul's result")
+    result: Held | Refusal = Refusal(
+        f"{describe(node)} negates, scales or broadcasts the matmul's result",
+        "apply the sign or the factor to an operand, and broadcast after the collective",
+    )
     choices = [index for index, (term, factor) in enumerate(terms) if factor == 1 and isinstance(found.get(term), Held)]
     for index in sorted(choices, key=lambda index: terms[index][0], reverse=True):
         term, (other, factor) = terms[index][0], terms[1 - index]
@@ -300,7 +328,8 @@ def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found
     addend = as_extra(term, factor, held.map, ours.shape, node.meta["val"].device) if held.is_whole else None
     if addend is None:
         return Refusal(
-            f"{describe(node)} adds to a part of the matmul's result, or adds what is not a tensor on its device"
+            f"{describe(node)} adds to a part of the matmul's result, or adds what is not a tensor on its device",
+            "add a tensor on the same device to the whole product, or add after the collective",
         )
     return Held(dataclasses.replace(ours, root=node, addends=(*ours.addends, addend)), held.map, held.parents)
 
@@ -316,7 +345,10 @@ def _share_an_accumulator(first: Held, second: Held) -> bool:
 
 
 def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
-    refusal = Refusal(f"{describe(node)} scales by more than a number, a row's scale and a column's, or after a bias")
+    refusal = Refusal(
+        f"{describe(node)} scales by more than a number, a row's scale and a column's, or after a bias",
+        "scale before the bias is added, or after the collective",
+    )
     term, factor = node.args[:2]
     if node.target in (aten.div.Tensor, aten.div.Scalar):
         factor = 1 / factor if isinstance(factor, int | float) and factor else None

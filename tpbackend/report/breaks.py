@@ -1,0 +1,124 @@
+"""Find out why code is in another graph than its neighbour, or in none."""
+
+import os
+import re
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ..compat import dynamo
+from .sources import Site, is_users, users_line
+
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)_at_(\d+)$")
+_LONGEST_CAUSE = 300
+
+
+class Cause(NamedTuple):
+    text: str
+    fix: str
+    is_break: bool = True
+
+
+class Stack(NamedTuple):
+    frames: list[tuple[CodeType, int]]  # from the innermost out, as far as autograd's engine
+    module: torch.nn.Module | None  # the innermost that is running
+
+    @property
+    def site(self) -> Site:
+        return users_line((code.co_filename, line, None) for code, line in self.frames)
+
+
+_HOOKS = Cause(
+    "the hooks of the module that is given to torch.compile, which Dynamo traces apart from its forward",
+    "compile the module's parent, or a function that calls it",
+)
+_NOT_COMPILED = Cause(
+    "it runs in code that is not compiled", "if a matmul is beside it, compile the two together", False
+)
+_DISABLED = Cause("Dynamo is switched off", "unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE", False)
+_SKIPPED = Cause("Dynamo did not trace the code that runs it", "TORCH_LOGS=graph_breaks,dynamo says why", False)
+
+
+def live_stack() -> Stack:
+    frames, module = [], None
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not dynamo.starts_backward(frame.f_code):
+        frames.append((frame.f_code, frame.f_lineno))
+        if module is None and dynamo.calls_module(frame.f_code):
+            module = frame.f_locals["self"]
+        frame = frame.f_back
+    return Stack(frames, module)
+
+
+def _cause(found: dynamo.Break) -> Cause:
+    """Dynamo's message is a title, an explanation, hints and a link."""
+    title, *lines = [line.strip() for line in found.message.strip().splitlines()] or [""]
+    explanation = next((line.partition(" ")[2] for line in lines if line.startswith("Explanation: ")), "")
+    text = f"{title}: {explanation}" if explanation else title
+    text = text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "..."
+    file, line, _ = next((frame for frame in reversed(found.frames) if is_users(frame[0])), found.frames[0])
+    place = f"{os.path.basename(file)}:{line}"
+    return Cause(f"a graph break at {place} ({text.rstrip('.')})", f"remove the graph break at {place}")
+
+
+def _function(name: str) -> str:
+    while resumed := _RESUMED.match(name):
+        name = resumed[1]
+    return name
+
+
+def _break_in(code: CodeType, line: int, known: list[dynamo.Break]) -> Cause | None:
+    """The break that stopped the trace of this function nearest before a line, or else after it."""
+    function = (code.co_filename, _function(code.co_name))
+    ours = [each for each in reversed(known) if (each.frames[0][0], _function(each.frames[0][2])) == function]
+    found = min(ours, key=lambda each: (each.frames[0][1] > line, abs(each.frames[0][1] - line)), default=None)
+    return found and _cause(found)
+
+
+def _break_on(stack: Stack, known: list[dynamo.Break]) -> Cause | None:
+    for code, line in stack.frames:
+        if dynamo.enters_compiled(code):
+            break
+        if cause := _break_in(code, line, known):
+            return cause
+    return None
+
+
+def _in_compiled(stack: Stack) -> bool:
+    return any(dynamo.enters_compiled(code) for code, _ in stack.frames)
+
+
+def why_ended(module: fx.GraphModule) -> Cause | None:
+    found = dynamo.ending_break(module)
+    return found and _cause(found)
+
+
+def why_apart(code: CodeType | None, stack: Stack) -> Cause | None:
+    """Why Dynamo is compiling this code by itself. None if it is what the user gave to `torch.compile`."""
+    if code is None:
+        return None
+    known = dynamo.breaks()
+    if resumed := _RESUMED.match(code.co_name):
+        return _break_in(code, int(resumed[2]), known)
+    if cause := _break_on(stack, known):
+        return cause
+    return _HOOKS if dynamo.runs_hooks([each for each, _ in stack.frames]) else None
+
+
+def why_eager(stack: Stack, skipped: list[dynamo.Break]) -> Cause:
+    if dynamo.is_disabled():
+        return _DISABLED
+    if not _in_compiled(stack):
+        return _NOT_COMPILED
+    if cause := _break_on(stack, [*dynamo.breaks(), *skipped]):
+        return cause
+    return _HOOKS if dynamo.runs_hooks([code for code, _ in stack.frames]) else _SKIPPED
+
+
+def why_nothing(skipped: list[dynamo.Break]) -> str:
+    if dynamo.is_disabled():
+        return _DISABLED.text
+    return f"Dynamo gave up at {_cause(skipped[0]).text}" if skipped else "Dynamo traced no operator"
