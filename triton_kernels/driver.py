@@ -18,6 +18,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuGraphInstantiateWithFlags": (ctypes.POINTER(_ADDRESS), _ADDRESS, ctypes.c_uint64),
     "cuGraphLaunch": (_ADDRESS, _ADDRESS),
     "cuMemcpyAsync": (_ADDRESS, _ADDRESS, ctypes.c_size_t, _ADDRESS),
+    "cuPointerGetAttribute": (ctypes.POINTER(ctypes.c_uint64), ctypes.c_int, _ADDRESS),
     "cuStreamBeginCapture_v2": (_ADDRESS, ctypes.c_int),
     "cuStreamCreateWithPriority": (ctypes.POINTER(_ADDRESS), _WORD, ctypes.c_int),
     "cuStreamEndCapture": (_ADDRESS, ctypes.POINTER(_ADDRESS)),
@@ -32,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamWriteValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
 }
 _NATIVE_ATOMIC_SUPPORTED = 3  # of CUdevice_P2PAttribute
+_BUFFER_ID = 7  # of CUpointer_attribute
 _NON_BLOCKING = 1  # of CUstream_flags
 _RELAXED = 2  # of CUstreamCaptureMode: other threads may go on with anything
 _PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # of CUfunction_attribute
@@ -63,6 +65,13 @@ def has_nvlink(device: int, peer: int) -> bool:
     supported = ctypes.c_int()
     call("cuDeviceGetP2PAttribute", supported, _NATIVE_ATOMIC_SUPPORTED, device, peer)
     return bool(supported.value)
+
+
+def allocation_at(address: int) -> int:
+    """A number that no other allocation of the process has had, or will have."""
+    number = ctypes.c_uint64()
+    call("cuPointerGetAttribute", number, _BUFFER_ID, address)
+    return number.value
 
 
 def capture_id(stream: int) -> int:

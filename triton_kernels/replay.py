@@ -7,7 +7,7 @@ several times as long as a replay. A plan must follow from its arguments alone, 
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -15,14 +15,41 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import driver, steps
 from .launch import Chip, Launch
 from .state import Call
-from .steps import Multiply, Step
+from .steps import Copy, Multiply, Step
 from .tuning import Tile
 
 # For one workspace. A layer has about ten plans, and a graph takes about 110 KB of the device's memory.
 _MOST_KEYS, _MOST_GRAPHS = 4096, 512
 _SEEN_ONCE, _UNFIT = object(), object()
+_PAGE_BYTES = 2 << 20  # the least that PyTorch allocates from the driver
 _SEQUENCES = (list, tuple)
 _capturing = threading.Lock()
+
+
+class _Recording(NamedTuple):
+    """A graph's copies hold on to the driver's allocations, and not just to their addresses.
+
+    Once `empty_cache` has freed one, a replay can crash the process, even if another now lies at the same address.
+    """
+
+    graph: driver.Graph
+    allocations: dict[int, int]  # an address in each
+
+    def is_current(self) -> bool:
+        return all(driver.allocation_at(address) == number for number, address in self.allocations.items())
+
+
+def _copied_allocations(planned: list[Step], call: Call) -> dict[int, int]:
+    """Other than the slots, which last as long as the graphs."""
+    addresses = [
+        address
+        for step in planned
+        if isinstance(step, Copy)
+        for start in step[:2]
+        if not any(0 <= start - slot < len(call.slot) for slot in call.slots)
+        for address in (*range(start, start + step.size, _PAGE_BYTES), start + step.size - 1)
+    ]
+    return {driver.allocation_at(address): address for address in addresses}
 
 
 def _freeze(values: Iterable[Any], key: list[Any]) -> list[Any]:
@@ -62,8 +89,11 @@ def run(
     key = tuple(
         _freeze(operands, [plan, tile, torch.backends.cuda.matmul.fp32_precision, call.signature, call.timeout_ns])
     )
-    if isinstance(graph := graphs.get(key), driver.Graph):
-        return graph.launch(call.stream)
+    if isinstance(graph := graphs.get(key), _Recording):
+        if graph.is_current():
+            return graph.graph.launch(call.stream)
+        graph = None
+        del graphs[key]
     planned = list(plan(chip, tile, call, *operands))
     steps.run(planned, device, dtype, call.stream)
     if graph is None:
@@ -72,8 +102,8 @@ def run(
         graphs[key] = _SEEN_ONCE
     elif graph is _SEEN_ONCE:
         graphs[key] = _UNFIT
-        room = sum(isinstance(each, driver.Graph) for each in graphs.values()) < _MOST_GRAPHS
+        room = sum(isinstance(each, _Recording) for each in graphs.values()) < _MOST_GRAPHS
         if room and _is_fit(planned, (call.state, call.slot, operands)):
             # The call itself is under way, and later ones can do without the graph if there is no memory for it.
             with _capturing, contextlib.suppress(driver.DriverError):
-                graphs[key] = steps.captured(planned, device, dtype)
+                graphs[key] = _Recording(steps.captured(planned, device, dtype), _copied_allocations(planned, call))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.operators import gather_matmul, matmul_scatter
-from tests.support.programs import assert_equal, randn
+from tests.support.programs import assert_equal, randn, world
 from tpbackend.ops import MATMUL_ALL_REDUCE
 from tpbackend.triton_kernels import driver, replay, steps, tuning
 from tpbackend.triton_kernels.launch import INTERPRETER, Launch
@@ -59,6 +59,15 @@ def test_plan_with_work_that_a_graph_would_lose_is_never_replayed(replayed, plan
     assert not any(replayed(plan, x) for _ in range(4))
 
 
+def test_copy_is_recorded_again_once_its_memory_is_another_allocation(replayed):
+    def copy(chip, tile, call, operands):
+        return [steps.Copy(1 << 30, 0, 4)]
+
+    for allocation in (1, 2):
+        with mock.patch.object(driver, "allocation_at", return_value=allocation):
+            assert [replayed(copy) for _ in range(3)] == [False, False, True]
+
+
 def test_oldest_plans_are_forgotten(replayed):
     with mock.patch.object(replay, "_MOST_KEYS", 3):
         assert [replayed(_launch, size) for size in (0, 0, 0, 1, 2, 0, 3, 0)] == [0, 0, 1, 0, 0, 1, 0, 0]
@@ -97,3 +106,22 @@ def _train(by_engine, k):
 def test_replays_see_new_values(ranks, by_engine):
     assert min(ranks(3, "cuda").run(_train, by_engine, 64)) >= 15
     assert max(ranks(3, "cuda").run(_train, by_engine, 63)) < 10  # the scatters copy their unaligned rows
+
+
+@pytest.mark.gpu
+def test_copies_are_not_replayed_on_memory_that_was_freed(fake_group):
+    """The allocator's next block lies at the same address."""
+    weight = torch.ones(1024, 1024, device="cuda")
+    with (
+        mock.patch.object(tuning, "uses_copy_engine", return_value=True),
+        mock.patch.object(driver.Graph, "launch", autospec=True, side_effect=driver.Graph.launch) as launch,
+    ):
+        for life in range(20):
+            shard = torch.full((1, 2048, 1024), float(life), device="cuda")
+            for call in range(3):
+                launch.reset_mock()
+                product, whole = gather_matmul(shard, [weight], True, "auto", 10.0, 3, world())
+                assert (product.min().item(), whole.max().item()) == (1024 * life, life)
+                assert launch.called or call < 2
+                del product, whole
+            torch.cuda.empty_cache()
