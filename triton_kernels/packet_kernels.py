@@ -4,8 +4,8 @@ Eight bytes of data travel as a *packet* of two 64-bit words, each with half the
 stores it straight into the receiver's slot, and the receiver polls until both words show the tag, then clears them. A
 word is stored whole, so nothing needs a fence, and a shot crosses the link once.
 
-A slot has two halves, which calls use in turn, and in each a region for every sender. A rank ends a call only after it
-has heard from every rank. So when it writes to a half again, two calls later, all have ended the call that used it.
+A slot has two halves, which calls use in turn. A rank ends a call only after it has heard from every rank.
+So when it writes to a half again, two calls later, all have ended the call that used it.
 
 All ranks claim the same pieces in the same order, and a program sends before it waits. So on every rank the earliest
 piece that is not done belongs to a running program, which needs nothing later.
@@ -28,60 +28,80 @@ GATHER, SCATTER, ONE_SHOT, TWO_SHOT = tl.constexpr(0), tl.constexpr(1), tl.const
 _PRESENT = tl.constexpr(1 << SIGNATURE_BITS.value)  # in every tag, above the signature
 _WAITING = tl.constexpr(1)  # what a look at the packets finds, besides 0 for all there, or a fault and its rank
 
+# A slot holds a run of this many packets from each rank in turn, for one half and then the other, and so on. One
+# address and constant offsets then lead to all of a thread's packets.
+RUN, RUN_BYTES = tl.constexpr(32), tl.constexpr(512)
+
 
 class Post(NamedTuple):
     state: tl.tensor
-    inboxes: tl.tuple  # the address of each rank's region here
-    outboxes: tl.tuple  # and of this rank's at each rank
-    rank: tl.tensor
-    signature: tl.tensor
+    slots: tl.tuple  # the address of each rank's, from where this call's half starts
+    tag: tl.tensor
     timeout_ns: tl.tensor
 
 
 @triton.jit
-def _tag(post: Post) -> tl.tensor:
-    return post.signature.to(tl.int64) + _PRESENT
+def _look(post: Post, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr) -> tl.tuple:
+    """The two words of each peer's packets."""
+    pairs, tag = (), tl.zeros(offsets.shape, tl.int64) + (post.tag.to(tl.int64) << 32)
+    for peer in tl.static_range(len(post.slots)):
+        if peer == rank:
+            pairs += ((tag, tag),)  # type: ignore[assignment]
+        else:
+            pairs += (ptx.load_pair(post.slots[rank] + offsets + peer * RUN_BYTES, mask, tag),)  # type: ignore[assignment]
+    return pairs
 
 
 @triton.jit
-def _look(
-    post: Post, offsets: tl.tensor, mask: tl.tensor, own: tl.tuple, late: tl.tensor
-) -> tuple[tl.tuple, tl.tensor]:
-    """Each rank's words, which are worth nothing unless the second result is zero."""
-    pairs, words, tag = (), (), _tag(post)
-    for peer in tl.static_range(len(own)):  # all loads come first, so that they travel together
-        pairs += (ptx.load_pair(post.inboxes[peer] + offsets, mask & (post.rank != peer), tag << 32),)  # type: ignore[assignment]
-    trouble = tl.zeros(offsets.shape, tl.int32)
-    for peer in tl.static_range(len(own)):
-        low, high = pairs[peer]
-        words += (tl.where(post.rank == peer, own[peer], (low & 0xFFFFFFFF) | (high << 32)),)  # type: ignore[assignment]
-        missing = tl.where(late, ABSENT * MAX_RANKS + peer, _WAITING)
-        found = tl.where((low >> 32 == 0) | (high >> 32 == 0), missing, DIFFERENT_CALL * MAX_RANKS + peer)
-        trouble = tl.maximum(trouble, tl.where((low >> 32 == tag) & (high >> 32 == tag), 0, found))
-    return words, tl.max(trouble)
+def _tags(pair: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    return (pair[0] >> 32).to(tl.int32), (pair[1] >> 32).to(tl.int32)
 
 
 @triton.jit
-def _swap(post: Post, index: tl.tensor, mask: tl.tensor, words: tl.tuple, mirrored: tl.constexpr) -> tl.tuple:
-    """Send `words[r]` to each rank `r` as its packets `index`, and return what each has sent."""
-    offsets, tag = index.to(tl.int64) * 16, _tag(post) << 32
-    for peer in tl.static_range(len(words)):
-        low, high = tag | (words[peer] & 0xFFFFFFFF), tag | (words[peer] >> 32 & 0xFFFFFFFF)
-        ptx.store_pair(post.outboxes[peer] + offsets, mask & (post.rank != peer), low, high)
-        if mirrored:
-            ptx.store_pair(post.inboxes[peer] + offsets, mask & (post.rank != peer), low, high)
-    received, trouble = _look(post, offsets, mask, words, index < 0)
-    if trouble != 0:
+def _await(post: Post, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr) -> tl.tuple:
+    """`_look` until all packets are there, or trap."""
+    pairs, strange = _look(post, offsets, mask, rank), tl.zeros(offsets.shape, tl.int32)
+    for peer in tl.static_range(len(post.slots)):
+        low, high = _tags(pairs[peer])
+        strange |= (low ^ post.tag) | (high ^ post.tag)
+    if tl.max(strange) != 0:
         # Threads read the clock at different times, so each reports its own, and all leave the loop together.
-        deadline = ptx.pause(offsets) + post.timeout_ns
+        deadline, trouble = ptx.pause(offsets) + post.timeout_ns, tl.full((), _WAITING, tl.int32)
         while trouble == _WAITING:
-            received, trouble = _look(post, offsets, mask, words, ptx.pause(offsets) > deadline)
+            late, troubles = ptx.pause(offsets) > deadline, tl.zeros(offsets.shape, tl.int32)
+            pairs = _look(post, offsets, mask, rank)
+            for peer in tl.static_range(len(post.slots)):
+                low, high = _tags(pairs[peer])
+                missing = tl.where(late, ABSENT * MAX_RANKS + peer, _WAITING)
+                found = tl.where((low == 0) | (high == 0), missing, DIFFERENT_CALL * MAX_RANKS + peer)
+                troubles = tl.maximum(troubles, tl.where((low == post.tag) & (high == post.tag), 0, found))
+            trouble = tl.max(troubles)
         lanes = tl.arange(0, MAX_RANKS)
         failed = lanes == tl.where(trouble != 0, trouble % MAX_RANKS, -1)
-        ptx.trap_where(failed, post.state + RECORD, lanes, post.signature * 256 + trouble // MAX_RANKS)
-    nothing = tl.zeros(offsets.shape, tl.int64)
-    for peer in tl.static_range(len(words)):
-        ptx.store_pair(post.inboxes[peer] + offsets, mask & (post.rank != peer), nothing, nothing)
+        ptx.trap_where(failed, post.state + RECORD, lanes, (post.tag - _PRESENT) * 256 + trouble // MAX_RANKS)
+    return pairs
+
+
+@triton.jit
+def _swap(
+    post: Post, index: tl.tensor, mask: tl.tensor, words: tl.tuple, rank: tl.constexpr, mirrored: tl.constexpr
+) -> tl.tuple:
+    """Send `words[r]` to each rank `r` as its packets `index`, and return what each has sent."""
+    ranks: tl.constexpr = len(words)
+    offsets, tag = (index // RUN).to(tl.int64) * (2 * ranks * RUN_BYTES) + index % RUN * 16, post.tag.to(tl.int64) << 32
+    for distance in tl.static_range(1, ranks):
+        sent = words[(rank + distance) % ranks]
+        low, high = tag | (sent & 0xFFFFFFFF), tag | (sent >> 32 & 0xFFFFFFFF)
+        ptx.store_pair(post.slots[(rank + distance) % ranks] + offsets + rank * RUN_BYTES, mask, low, high)
+        if mirrored:
+            ptx.store_pair(post.slots[rank] + offsets + (rank + distance) % ranks * RUN_BYTES, mask, low, high)
+    pairs, received, nothing = _await(post, offsets, mask, rank), (), tl.zeros(offsets.shape, tl.int64)
+    for peer in tl.static_range(ranks):
+        if peer == rank:
+            received += (words[rank],)  # type: ignore[assignment]
+        else:
+            received += ((pairs[peer][0] & 0xFFFFFFFF) | (pairs[peer][1] << 32),)  # type: ignore[assignment]
+            ptx.store_pair(post.slots[rank] + offsets + peer * RUN_BYTES, mask, nothing, nothing)
     return received
 
 
@@ -166,14 +186,13 @@ def exchange_packets(
     weight: tl.int64,
     normed: tl.int64,
     epsilon: float,
-    rank: tl.int32,
     signature: tl.int32,
     timeout_ns: tl.int64,
-    region_bytes: tl.int64,
     words: tl.int32,
     span: tl.int32,
     chunks: tl.int32,
     divisor: tl.int32,
+    rank: tl.constexpr,
     mirrored: tl.constexpr,
     way: tl.constexpr,
     ranks: tl.constexpr,
@@ -187,22 +206,17 @@ def exchange_packets(
     A gather's `out` and a scatter's `source` have `ranks` rows for each row of the other. A piece is `span` words long.
     In two shots it has such a part for each rank, which sums that part for all. A norm needs a row to be one piece.
     """
-    # The low half of the counter hands out pieces, and the high half counts calls.
-    ticket = tl.atomic_add(state + TICKETS, 1, sem="relaxed")
-    slots = ()
+    addresses, slots = (), ()
     for peer in tl.static_range(ranks):
-        slots += (tl.load(state + SLOTS + peer),)  # type: ignore[assignment]
-    own_slot = tl.load(state + SLOTS + rank)
-    piece = (ticket & 0xFFFFFFFF).to(tl.int32)
-    if piece == tl.num_programs(0) - 1:
-        # The next call may take tickets as soon as this one lets it start, so wait for the answer, by using it.
-        ticket = tl.atomic_add(state + TICKETS, (1 << 32) - tl.num_programs(0).to(tl.int64), sem="relaxed")
-    half = (ticket >> 32 & 1) * ranks
-    inboxes, outboxes = (), ()
+        addresses += (tl.load(state + SLOTS + peer),)  # type: ignore[assignment]
+    # Each program adds one, and the first as much more as makes the call add 2**32. So the counter's high half counts
+    # calls, and its low half the programs that came before, less all of them if the first is among those.
+    rest = (1 << 32) - tl.num_programs(0).to(tl.int64)
+    ticket = tl.atomic_add(state + TICKETS, tl.where(tl.program_id(0) == 0, rest, 0) + 1, sem="relaxed")
+    piece = ticket.to(tl.int32) + tl.where(ticket.to(tl.int32) < 0, tl.num_programs(0), 0)
     for peer in tl.static_range(ranks):
-        inboxes += (own_slot + (half + peer) * region_bytes,)  # type: ignore[assignment]
-        outboxes += (slots[peer] + (half + rank) * region_bytes,)  # type: ignore[assignment]
-    post = Post(state, inboxes, outboxes, rank, signature, timeout_ns)
+        slots += (addresses[peer] + (ticket >> 32 & 1) * (ranks * RUN_BYTES),)  # type: ignore[assignment]
+    post = Post(state, slots, signature + _PRESENT, timeout_ns)
     ptx.await_previous_kernel(hopper)
     ptx.start_next_kernel(hopper)
 
@@ -220,12 +234,12 @@ def exchange_packets(
         weights = _load_parts(weight, columns, mask, words, span, parts)
 
     if way == TWO_SHOT:
-        total = _summed(_swap(post, 2 * piece * span + lanes, mask, sent, mirrored), divisor, dtype)
-        result = _swap(post, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), mirrored)
+        total = _summed(_swap(post, 2 * piece * span + lanes, mask, sent, rank, mirrored), divisor, dtype)
+        result = _swap(post, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), rank, mirrored)
     else:
         if way != SCATTER:
             sent = _repeated(sent[0], ranks)
-        received = _swap(post, row * words + columns, mask & (columns < words), sent, mirrored)
+        received = _swap(post, row * words + columns, mask & (columns < words), sent, rank, mirrored)
         result = received if way == GATHER else (_summed(received, divisor, dtype),)
 
     if way == GATHER:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from . import steps
 from .launch import Build, Chip, Launch, ceil_div, chip_of
-from .packet_kernels import GATHER, ONE_SHOT, SCATTER, TWO_SHOT, add_and_normalize, exchange_packets
+from .packet_kernels import GATHER, ONE_SHOT, RUN, RUN_BYTES, SCATTER, TWO_SHOT, add_and_normalize, exchange_packets
 from .state import Call, Need
 
 WORD = 8  # bytes of data in a packet. Rows are whole words.
@@ -69,7 +69,7 @@ class Exchange(NamedTuple):
     def requirements(self) -> Need:
         span, chunks = self.cut(whole_rows=False)
         packets = self.rows * (2 * span * chunks if self.parts > 1 else self.words)
-        return Need(2 * self.ranks * (packets * 16 + 128), 0, packets)
+        return Need(2 * self.ranks * ceil_div(packets, RUN.value) * RUN_BYTES.value, 0, packets)
 
 
 def takes_two_shots(ranks: int, size: int) -> bool:
@@ -77,8 +77,10 @@ def takes_two_shots(ranks: int, size: int) -> bool:
     return size * (ranks - 1) * (ranks - 2) > _SHOT_BYTES * ranks
 
 
-def region_bytes(slot_bytes: int, ranks: int) -> int:
-    return slot_bytes // (2 * ranks) // 128 * 128
+def senders(call_count: int, slot: torch.Tensor, ranks: int) -> list[int]:
+    """The ranks whose first packet of the next call is in `slot`."""
+    firsts = slot[: 2 * ranks * RUN_BYTES.value].view(torch.int64).view(2, ranks, -1)[call_count % 2, :, 0]
+    return firsts.nonzero().flatten().tolist()
 
 
 def _block(lanes: int, per_thread: int) -> tuple[int, int]:
@@ -110,10 +112,10 @@ def _in_words(tensor: torch.Tensor) -> torch.Tensor:
 def _launch(
     call: Call, exchange: Exchange, source: torch.Tensor, out: torch.Tensor, norm: tuple[int, int, int, float] | None
 ) -> None:
-    device, region = call.state.device, region_bytes(call.slot.numel(), call.ranks)
+    device = call.state.device
     launch = outline(chip_of(device), exchange, source.dtype, norm is not None)
     first = (call.state, source.data_ptr(), out.data_ptr(), *(norm or (0, 0, 0, 0.0)))
-    launch = launch.after((*first, call.rank, call.signature, call.timeout_ns, region), (call.mirrored,))
+    launch = launch.after((*first, call.signature, call.timeout_ns), (call.rank, call.mirrored))
     steps.run([launch], device, torch.int64, call.stream)
 
 

@@ -9,15 +9,15 @@ from tpbackend.triton_kernels.packets import Exchange
 
 
 def _built(chip, exchange, normalizes=False, dtype=torch.bfloat16):
-    first = (torch.zeros(8, dtype=torch.int64), 0, 0, 0, 0, 0, 1e-5, 0, 1, 10**12, 1 << 16)
-    return packets.outline(chip, exchange, dtype, normalizes).after(first, (False,)).compile(chip.capability)
+    first = (torch.zeros(8, dtype=torch.int64), 0, 0, 0, 0, 0, 1e-5, 1, 10**12)
+    return packets.outline(chip, exchange, dtype, normalizes).after(first, (1, False)).compile(chip.capability)
 
 
 @pytest.mark.versions
 def test_packets_have_system_scope_and_wait_for_the_previous_kernel():
     ptx = _built(H100, Exchange.all_reduce(4, 64, 4096, False), normalizes=True).asm["ptx"]
-    # In each of two shots, a packet goes to each rank, is looked for twice in the code, and is cleared.
-    assert ptx.count("st.relaxed.sys.global.v2.b64") == ptx.count("ld.relaxed.sys.global.v2.b64") == 2 * 4 * 2
+    # In each of two shots, a packet goes to each peer, is looked for twice in the code, and is cleared.
+    assert ptx.count("st.relaxed.sys.global.v2.b64") == ptx.count("ld.relaxed.sys.global.v2.b64") == 2 * 3 * 2
     assert ptx.rindex("atom.global") < ptx.index("griddepcontrol.wait") < ptx.index("st.relaxed.sys")
     assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
 

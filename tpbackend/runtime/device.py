@@ -101,7 +101,5 @@ class PacketWorkspace(KernelWorkspace):
 
     def announced(self) -> list[int]:
         """Those whose first packet is here, too."""
-        growing, half = super().announced(), int(self.state[TICKETS.value]) >> 32 & 1
-        words = self.slots[self.rank].view(torch.int64)
-        firsts = words[:: packets.region_bytes(self.slot_bytes, self.ranks) // 8][half * self.ranks :][: self.ranks]
-        return growing + firsts.nonzero().flatten().tolist()
+        growing = super().announced()
+        return growing + packets.senders(int(self.state[TICKETS.value]) >> 32, self.slots[self.rank], self.ranks)
