@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import types
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from .rigs import DTYPE, Loopback
 from .shapes import LLAMA_8B, LLAMA_70B, Model
 
 SCALED = (Model("8B at 1/8 the width", 512, 1792, 8, 2, 64), Model("8B at 1/16 the width", 256, 896, 8, 2, 32))
+_FUSIONS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 
 
@@ -73,8 +73,8 @@ def _check(ours: timing.Run, theirs: timing.Run) -> None:
 def _fused_calls(step: timing.Run) -> int:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
-    calls = Counter(event.name for event in profile.events())
-    return sum(count for name, count in calls.items() if name.startswith(("tpbackend::", "symm_mem::fused")))
+    calls = [event for event in profile.events() if event.name.startswith(("tpbackend::", "symm_mem::fused"))]
+    return sum(not any(inner.name.startswith("_c10d") for inner in call.cpu_children) for call in calls)
 
 
 def _peak_bytes(step: timing.Run) -> int:
@@ -97,6 +97,10 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
         "no fusion": (copying, {}),
         "communication free": (free, {}),
     }
+    if arguments.rig == "link":  # only there is anything to hide
+        for name, schedules in (("scheduling alone", True), ("nor scheduling", False)):
+            passes = {**dict.fromkeys(_FUSIONS, False), "overlap_scheduling": schedules}
+            contenders[name] = (copying, {"backend": "tpbackend", "options": {"passes": passes}})
     torch.distributed._symmetric_memory.is_symm_mem_enabled_for_group = lambda name: True
     steps, rows = {}, {}
     for name, (mesh, settings) in contenders.items():
@@ -114,7 +118,7 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
         _check(steps["tpbackend"], steps["no fusion"])
         for memory in peers:
             memory.normal_()
-    replayed, launched = timing.device_microseconds(steps), timing.in_turn(steps)
+    replayed, launched = timing.device_microseconds(steps, *((1, 9) if rig.link else ())), timing.in_turn(steps, 5)
 
     print(f"\n{arguments.rig} rig, {model.name} block, {tokens} tokens, batch {arguments.batch}: {results.hardware()}")
     print(f"{'':20}{'fused':>6}{'moved MiB':>11}{'peak MiB':>10}{'replayed us':>13}{'launched us':>13}")

@@ -48,11 +48,11 @@ def _block(model: Model, tokens: int, context: int) -> dict[str, torch.Tensor]:
     }
 
 
-def _step(x: torch.Tensor, normed: torch.Tensor, angles: torch.Tensor, blocks: list[Any], group: str | None) -> Any:
+def _step(x: torch.Tensor, normed: torch.Tensor, angles: torch.Tensor, blocks: list[Any], group: str) -> Any:
     """One new token for each sequence. A block ends with the norm that the next one starts from."""
 
     def reduced(partial: torch.Tensor) -> torch.Tensor:
-        return partial if group is None else c10d.wait_tensor(c10d.all_reduce(partial, "sum", group))
+        return c10d.wait_tensor(c10d.all_reduce(partial, "sum", group))
 
     for block in blocks:
         _, kv_heads, _, size = block["keys"].shape
@@ -81,7 +81,7 @@ def time_steps(rig: Loopback, model: Model, tokens: int, context: int, profile: 
     contenders = {
         "tpbackend": (_compiled(_step, backend="tpbackend", options={"strict": True}), rig.group.group_name),
         "no fusion": (_compiled(_step), rig.group.group_name),
-        "communication free": (_compiled(_step), None),
+        "communication free": (_compiled(_step), dist.group.WORLD.group_name),
     }
     runs = {name: lambda step=step, group=group: step(*inputs, group) for name, (step, group) in contenders.items()}
     runs["tpbackend"]()

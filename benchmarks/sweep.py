@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from tpbackend import profiles
 from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER, rates
-from tpbackend.ops.costs import Work
+from tpbackend.ops.costs import Work, library_us
 from tpbackend.ops.gather import work_of
 from tpbackend.ops.partial import product_work
 from tpbackend.ops.paths import AUTO
@@ -33,7 +33,7 @@ c10d = torch.ops._c10d_functional
 RIGS = ("solo", "link", "real", "cpu")
 MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 _NARROWING = 16  # of the models on CPU
-_ROUNDS_S = 0.4  # the time to spend on a point, within the least and the most rounds
+_POINT_S = 0.5  # the time to spend on a point on CPU, within the least and the most rounds
 
 
 class Bench:
@@ -51,36 +51,34 @@ class Bench:
             loopback = Loopback(ranks, peer_bytes, link=rig == "link")
             loopback.join(new_copying_group(loopback))
             self.group, self.hardware = loopback.group, results.hardware()
-        self.has_peers = rig in ("cpu", "real")
+        self.link_rate = 50 if rig == "link" else 450  # GB/s, roughly
         self.leads = self.group.rank() == 0
 
     def random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
 
-    def microseconds(self, runs: dict[str, timing.Run]) -> dict[str, float]:
+    def microseconds(self, runs: dict[str, timing.Run], work: Work) -> dict[str, float]:
         for run in runs.values():
             run()  # every workspace reaches its size before any graph is captured
-        once = self._agreed(self._seconds(next(iter(runs.values()))))
-        rounds = min(max(int(_ROUNDS_S / len(runs) / once), 5), 15 if self.device == "cuda" else 100)
         if self.device == "cuda":
-            return timing.device_microseconds(runs, min(max(int(0.002 / once), 1), 10), rounds)
+            # A replay must outlast its launch, and hardly needs repeating once it takes milliseconds.
+            expected_us = library_us(work, rates.PCIE) + work.received_bytes / self.link_rate / 1e3
+            calls = min(max(int(400 / expected_us), 1), 32)
+            return timing.device_microseconds(runs, calls, rounds=15 if expected_us < 2000 else 5)
+        once = self._agreed(self._seconds(next(iter(runs.values()))))
+        rounds = min(max(int(_POINT_S / len(runs) / once), 7), 100)
         samples = [{name: self._seconds(run) for name, run in runs.items()} for _ in range(rounds)]
         return {name: self._agreed(statistics.median(each[name] for each in samples)) * 1e6 for name in runs}
 
     def _seconds(self, run: timing.Run) -> float:
-        settle = torch.cuda.synchronize if self.device == "cuda" else dist.barrier
-        settle()
+        dist.barrier()
         start = time.perf_counter()
         run()
-        if self.device == "cuda":
-            settle()
         return time.perf_counter() - start
 
     def _agreed(self, value: float) -> float:
-        if self.has_peers:
-            dist.all_reduce(longest := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
-            return longest.item()
-        return value
+        dist.all_reduce(longest := torch.tensor(value), dist.ReduceOp.MAX)
+        return longest.item()
 
 
 def _gather(bench: Bench, shape: Shape) -> tuple[Work, dict[str, timing.Run]]:
@@ -124,7 +122,12 @@ def measure(bench: Bench, shape: Shape, label: str) -> Row:
     runs |= {str(path): functools.partial(fused, path=str(path)) for path in paths}
     runs |= {"auto": functools.partial(fused, path=label), "no fusion again": runs["no fusion"]}
     journal.forget()
-    row = {"shape": f"{shape.kind} {shape.name}", "tokens": shape.tokens, "work": work, "us": bench.microseconds(runs)}
+    row = {
+        "shape": f"{shape.kind} {shape.name}",
+        "tokens": shape.tokens,
+        "work": work,
+        "us": bench.microseconds(runs, work),
+    }
     if bench.device == "cuda" and work.is_small:
         row["host_us"] = {name: timing.host_microseconds(runs[name]) for name in ("auto", "no fusion")}
     return row | {"choice": str(journal.events()[-1].path)}
@@ -185,13 +188,15 @@ def plot(path: Path, title: str, rows: list[Row]) -> None:
     figure.savefig(path, dpi=110)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, most: int) -> None:
     parser.add_argument("rig", choices=RIGS, help="real runs under torchrun, with a GPU a rank")
     parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8, help="of the solo and link rigs")
-    parser.add_argument("--most", type=int, default=32768, help="tokens")
+    parser.add_argument("--most", type=int, default=most, help=f"the most tokens; default: {most}")
 
 
 def start(arguments: argparse.Namespace, models: Sequence[Model], module: str) -> Bench:
+    if arguments.most < arguments.ranks:
+        sys.exit("--most must leave each rank a token.")
     if arguments.rig == "cpu" and "WORLD_SIZE" not in os.environ:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
         sys.exit(subprocess.call([*torchrun, "-m", module, *sys.argv[1:]]))
@@ -215,7 +220,7 @@ def sweep(bench: Bench, points: Sequence[Shape], label: str) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    add_arguments(parser, most=32768)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--only", default="", help="time the rows whose name holds this text")
     parser.add_argument("--profile", type=Path, help="the rates by which to choose; default: the built-in ones")

@@ -13,8 +13,9 @@ from ..triton_kernels import packets, tuning
 from ..triton_kernels.launch import Chip, ceil_div
 from .rates import Path, Rates
 
+_IN_WORKSPACE = (Path.SERIAL, Path.OVERLAPPED)
 _LAUNCH_US = 3.0  # the least that a matmul takes
-_SLOWNESS = {1: 0.5, 2: 1.0, 4: 2.0}  # of a matmul, by its operands' bytes
+SLOWNESS = {1: 0.5, 2: 1.0, 4: 2.0}  # of a matmul, by its operands' bytes
 
 
 class Work(NamedTuple):
@@ -45,7 +46,7 @@ class Work(NamedTuple):
 
 def library_us(work: Work, rates: Rates) -> float:
     """The time of cuBLAS's matmuls, or of ATen's."""
-    rate = rates.teraflops * 1e6 / _SLOWNESS.get(work.itemsize, 1)
+    rate = rates.teraflops * 1e6 / SLOWNESS.get(work.itemsize, 1)
     return sum(
         _LAUNCH_US
         + max(2 * work.rows * k * n / rate, (k * n + work.rows * (k + n)) * work.itemsize / rates.memory / 1e3)
@@ -64,21 +65,33 @@ def kernel_us(work: Work, rates: Rates) -> float:
         tuning.schedule(chip, tile, work.rows, work.widths, divided).waves,
     )
     wave = 2 * largest.m * largest.n * ceil_div(depth, tile.k) * tile.k * chip.multiprocessors
-    return waves * tile.time * wave / (rates.teraflops * 1e6) * _SLOWNESS.get(work.itemsize, 1)
+    return waves * tile.time * wave / (rates.teraflops * 1e6) * SLOWNESS.get(work.itemsize, 1)
 
 
-def _narrow_us(work: Work, rates: Rates) -> float:
-    """A rank's share of a square 16-bit weight: a transformer's attention output, and its narrowest."""
-    return work.message_bytes * work.row_bytes / 2 / (rates.teraflops * 1e6)
-
-
-def path_us(work: Work, rates: Rates, path: Path, matmul_us: float) -> float:
-    latency_us, rate = rates.line(work.kind, path, work.is_small)
-    transfer_us = work.received_bytes / rate / 1e3
+def busy_us(work: Work, path: Path, gb_per_s: float, matmul_us: float) -> float:
+    """A call's time, less its latency."""
+    transfer_us = work.received_bytes / gb_per_s / 1e3
     if path is not Path.OVERLAPPED:
-        return latency_us + transfer_us + matmul_us
+        return transfer_us + matmul_us
     # A matmul cannot start before the first message, or a transfer end before the last tile.
-    return latency_us + max(transfer_us, matmul_us) + min(transfer_us, matmul_us) / work.ranks
+    return max(transfer_us, matmul_us) + min(transfer_us, matmul_us) / work.ranks
+
+
+def _times(work: Work, rates: Rates) -> dict[Path, float]:
+    times = {}
+    for path in rates.paths:
+        if path is not Path.PACKETS or work.fits_packets:
+            latency_us, gb_per_s = rates.line(work.kind, path, work.is_small)
+            matmul_us = (kernel_us if path is Path.OVERLAPPED else library_us)(work, rates)
+            times[path] = latency_us + busy_us(work, path, gb_per_s, matmul_us)
+    return times
+
+
+def _narrow(work: Work) -> Work:
+    """With a rank's share of a square 16-bit weight: a transformer's attention output, and its narrowest."""
+    rows, whole = ceil_div(work.message_bytes * work.ranks, work.row_bytes), ceil_div(work.row_bytes, 2)
+    depths, widths = [(whole,), (ceil_div(whole, work.ranks),)][:: 1 if work.kind == "gather" else -1]
+    return work._replace(rows=rows, depths=depths, widths=widths, itemsize=2)
 
 
 class Choice(NamedTuple):
@@ -88,16 +101,11 @@ class Choice(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def choose_path(work: Work, rates: Rates) -> Choice:
-    paths = [path for path in rates.paths if path is not Path.PACKETS or work.fits_packets]
-    times = {
-        path: path_us(work, rates, path, (kernel_us if path is Path.OVERLAPPED else library_us)(work, rates))
-        for path in paths
-    }
+    times, common = _times(work, rates), _times(_narrow(work), rates)
     if work.merged:
-        paths.remove(Path.PLAIN)
-    narrow_us = _narrow_us(work, rates)
-    path = min(paths, key=lambda each: path_us(work, rates, each, narrow_us))
-    if path in (Path.OVERLAPPED, Path.SERIAL):
-        path = min({Path.OVERLAPPED, Path.SERIAL} & set(paths), key=lambda each: (times[each], each))
+        del common[Path.PLAIN]
+    path = min(common, key=common.__getitem__)
+    if path in _IN_WORKSPACE:
+        path = min((each for each in times if each in _IN_WORKSPACE), key=times.__getitem__)
     others = ", ".join(f"{each} {time:.0f}" for each, time in times.items() if each is not path)
     return Choice(path, f"{path}, about {times[path]:.0f} µs {rates.name} ({others})")

@@ -1,0 +1,77 @@
+"""Time every path on this machine, and write the rates that fit, for the option `profile`."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tpbackend import profiles
+from tpbackend.ops import costs, rates
+from tpbackend.ops.paths import AUTO
+from tpbackend.ops.rates import Rates
+
+from . import results, sweep
+from .results import Row
+from .shapes import LLAMA_8B
+
+_GB_PER_S = np.geomspace(0.01, 10_000, 2000)  # among which a line's rate is sought
+
+
+def _line(rows: list[Row], path: rates.Path, device: Rates) -> tuple[float, float]:
+    """The latency and rate with the least squares of relative errors."""
+    works, times = [row["work"] for row in rows], np.array([row["us"][path] for row in rows])
+    overlaps = path is rates.Path.OVERLAPPED
+    matmuls = [costs.kernel_us(row["work"], device) if overlaps else row["us"]["matmul"] for row in rows]
+    fits = []
+    for rate in _GB_PER_S:
+        rest = times - [costs.busy_us(work, path, rate, us) for work, us in zip(works, matmuls, strict=True)]
+        latency = max(np.average(rest, weights=times**-2), 0)
+        fits.append((np.sum(((rest - latency) / times) ** 2), latency, rate))
+    _, latency, rate = min(fits)
+    return round(float(latency), 1), float(f"{rate:.4g}")
+
+
+def fit(rows: list[Row], device: Rates) -> Rates:
+    """`device` with the lines that fit these rows of a sweep."""
+    lines = []
+    for kind in rates.KINDS:
+        for path in device.paths:
+            taken = [row for row in rows if row["work"].kind == kind and path in row["us"]]
+            small, large = ([row for row in taken if row["work"].is_small is size] for size in (True, False))
+            lines.append((*_line(small or large, path, device), *_line(large or small, path, device)))
+    return device._replace(lines=tuple(lines))
+
+
+def _device(bench: sweep.Bench, rows: list[Row]) -> Rates:
+    def teraflops(row: Row) -> float:
+        work = row["work"]
+        flops = 2 * work.rows * sum(work.depths) * sum(work.widths) * costs.SLOWNESS[work.itemsize]
+        return flops / row["us"]["matmul"] / 1e6
+
+    source = bench.random(64 << 20)
+    target, heaviest = torch.empty_like(source), max((row["work"] for row in rows), key=lambda work: work.rows)
+    memory = 2 * source.nbytes / bench.microseconds({"copy": lambda: target.copy_(source)}, heaviest)["copy"] / 1e3
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count if bench.device == "cuda" else 1
+    fastest = sorted(map(teraflops, rows))[-len(rows) // 10]
+    return Rates("by the profile", bench.device, multiprocessors, float(f"{fastest:.3g}"), float(f"{memory:.3g}"), ())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    sweep.add_arguments(parser, most=8192)
+    parser.add_argument("--out", type=Path, default=results.FOLDER / "profile.json", help="the file to write")
+    arguments = parser.parse_args()
+    bench = sweep.start(arguments, [LLAMA_8B], f"{__package__}.profile")
+    points = sweep.shapes([LLAMA_8B], bench.group.size(), arguments.rig == "cpu", arguments.most)
+    rows = sweep.sweep(bench, list(points), AUTO)
+    fitted = fit(rows, _device(bench, rows))
+    if bench.leads:
+        profiles.save(fitted, f"{arguments.rig} rig, {bench.group.size()} ranks, {bench.hardware}", arguments.out)
+        print(f"Wrote {arguments.out}. Give it to every rank, in TPBACKEND_PROFILE or as the option 'profile'.")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
