@@ -85,6 +85,13 @@ def test_options_of_the_compiled_model_apply_unless_overridden_and_strict_does_n
     assert explain(compiled, randn(2, 4), randn(4, 4), passes={"all_gather_matmul": True}).rows[0].outcome == "fused"
 
 
+def test_modules_of_pytorchs_own_are_named_and_placed_at_their_caller():
+    model, x = stack(1)
+    with torch.no_grad():
+        rows = explain(torch.nn.Sequential(model.layers[0].up, torch.nn.ReLU(), model.layers[0].down), x).rows
+    assert [(row.module, row.file) for row in rows] == [("Sequential.0", __file__), ("Sequential.2", __file__)]
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="did you mean 'strict'"):
         explain(gather, randn(2), strikt=True)

@@ -113,14 +113,14 @@ def test_compiled_code_and_decisions_stay(fake_group):
     assert len(tpbackend.decisions()) == 2
 
 
-def _train_with_and_without_explain(fsdp):
+def _train_with_and_without_explain(wrapper):
     results = []
     for explained in (False, True):
         torch.compiler.reset()
         model, x = stack(2)
         compile_layers(model)
-        if fsdp:
-            model = nn.Sequential(fully_shard(nn.Linear(6, 6, device=device())), model)
+        if wrapper:
+            model = nn.Sequential(wrapper(nn.Linear(6, 6, device=device())), model)
         for _ in range(2):
             if explained:
                 report = tpbackend.explain(model, x)
@@ -132,17 +132,21 @@ def _train_with_and_without_explain(fsdp):
 
 @pytest.mark.slow
 def test_training_on_real_ranks_goes_on_as_without_it(ranks):
-    for report in ranks(3).run(_train_with_and_without_explain, False):
+    for report in ranks(3).run(_train_with_and_without_explain, None):
         assert outline(report) == fused_outline(2, "Stack.layers.*")
 
 
 @pytest.mark.exhaustive
-def test_training_under_fsdp_goes_on_as_without_it(ranks):
-    for report in ranks(3).run(_train_with_and_without_explain, True):
-        assert {row.kind for row in report.rows if row.outcome == "outside"} == {"all_gather", "reduce_scatter"}
+@pytest.mark.parametrize(
+    ("wrapper", "kinds"),
+    [(fully_shard, {"all_gather", "reduce_scatter"}), (nn.parallel.DistributedDataParallel, {"all_reduce"})],
+)
+def test_data_parallel_training_goes_on_as_without_it(ranks, wrapper, kinds):
+    for report in ranks(3).run(_train_with_and_without_explain, wrapper):
+        assert {row.kind for row in report.rows if row.outcome == "outside"} >= kinds
 
 
 @pytest.mark.gpu
 def test_training_on_a_gpu_goes_on_as_without_it(ranks):
-    for report in ranks(2, "cuda").run(_train_with_and_without_explain, False):
+    for report in ranks(2, "cuda").run(_train_with_and_without_explain, None):
         assert outline(report) == fused_outline(2, "Stack.layers.*")

@@ -10,10 +10,6 @@ from .model import Report, Row
 if TYPE_CHECKING:
     from torch import nn
 
-    from .history import Compilation
-
-_MOST_BREAKS = 10
-
 
 def explain(
     model: Callable[..., Any], /, *inputs: Any, options: Mapping[str, Any] | None = None, **keyword_inputs: Any
@@ -36,10 +32,20 @@ def explain(
     for number, event in enumerate(rehearsal.events):
         name = names.get(id(event.module), type(event.module).__name__) if event.module is not None else ""
         if isinstance(event, GraphRun):
-            folder.add_graph(event.compilation, event.record, name, [number])
+            # The compiled method may be of another module than the one that was called.
+            owner = name if type(event.module).__name__ == event.compilation.owner else event.compilation.owner
+            folder.add_graph(event.compilation, event.record, owner, [number])
         else:
             site, cause = event.site, event.cause
-            what = (event.phase, event.kind, 1, event.group, event.ranks, event.bytes, False)
+            what = (
+                event.phase if rehearsal.differentiated else "inference",
+                event.kind,
+                1,
+                event.group,
+                event.ranks,
+                event.bytes,
+                False,
+            )
             reason = f"it runs outside any graph, because of {cause.text}" if cause.is_break else cause.text
             outcome = ("outside", (), reason, cause.fix, cause.text if cause.is_break else "")
             folder.add_row(Row(*what, name, site.file, site.line, site.code, *outcome), [number])
@@ -51,7 +57,7 @@ def explain(
         notes.append(f"Code that is compiled with {backend!r} is shown as it would be with backend='tpbackend'.")
     if not rehearsal.differentiated:
         notes.append("There is no backward, since no output needs a gradient.")
-    return folder.report(folder.foreseen_fallbacks(), [*notes, *_break_notes(rehearsal.compilations)])
+    return folder.report(folder.foreseen_fallbacks(), [*notes, *folder.break_notes(rehearsal.compilations)])
 
 
 def last_report() -> Report:
@@ -71,7 +77,7 @@ def last_report() -> Report:
             branch = sum(other.phase == record.phase for other in compilation.records[:number])
             folder.add_graph(compilation, record, compilation.owner, [(layer, branch) for layer in layers])
     notes = [] if compilations else ["Nothing was compiled with tpbackend in this process."]
-    notes += [*_break_notes(compilations), "Only tpbackend.explain sees the collectives that run outside graphs."]
+    notes += [*folder.break_notes(compilations), "Only tpbackend.explain sees the collectives that run outside graphs."]
     return folder.report(journal.events(), notes)
 
 
@@ -86,9 +92,3 @@ def _module_names(modules: Iterable[nn.Module]) -> dict[int, str]:
             for path, module in root.named_modules():
                 names.setdefault(id(module), plain_path(f"{type(unwrapped(root)).__name__}.{path}"))
     return names
-
-
-def _break_notes(compilations: Iterable[Compilation]) -> list[str]:
-    causes = list(dict.fromkeys(cause.text for each in compilations for cause in (each.start, each.end) if cause))
-    notes = [f"The compiled code is split by {cause}." for cause in causes[:_MOST_BREAKS]]
-    return notes + [f"There are {len(causes) - _MOST_BREAKS} more graph breaks."] * (len(causes) > _MOST_BREAKS)

@@ -48,7 +48,7 @@ def live_stack() -> Stack:
     while frame and not dynamo.starts_backward(frame.f_code):
         frames.append((frame.f_code, frame.f_lineno))
         if module is None and dynamo.calls_module(frame.f_code):
-            module = frame.f_locals["self"]
+            module = dynamo.unwrapped(frame.f_locals["self"])
         frame = frame.f_back
     return Stack(frames, module)
 
@@ -58,6 +58,7 @@ def _cause(found: dynamo.Break) -> Cause:
     title, *lines = [line.strip() for line in found.message.strip().splitlines()] or [""]
     explanation = next((line.partition(" ")[2] for line in lines if line.startswith("Explanation: ")), "")
     text = f"{title}: {explanation}" if explanation else title
+    text = re.sub(r" at 0x[0-9a-f]+", "", text)
     text = text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "..."
     file, line, _ = next((frame for frame in reversed(found.frames) if is_users(frame[0])), found.frames[0])
     place = f"{os.path.basename(file)}:{line}"

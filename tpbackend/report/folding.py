@@ -17,7 +17,7 @@ from .sources import Site
 
 _PHASES = ("forward", "inference", "backward")
 _MOST_SKETCHES = 24
-_ROOTS = ("", "self", "fn")  # `fn` is the module that one of Dynamo's own wrappers calls
+_MOST_BREAKS = 10
 
 
 def _unnumbered(text: str) -> str:
@@ -30,16 +30,17 @@ def _common(names: Sequence[str]) -> str:
     return ".".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 
 
-def _module(site: Site, owner: str) -> str:
-    root, _, rest = site.module.partition(".")
-    return ".".join(filter(None, [owner, rest])) if root in _ROOTS else site.module
+def _module(site: Site, root: str, owner: str) -> str:
+    if not f"{site.module or root}.".startswith(f"{root}."):
+        return site.module
+    return (owner + site.module.removeprefix(root)).lstrip(".")
 
 
 def matmul_name(node: str, site: Site) -> str:
     if "Linear" in site.module_class and "." in site.module:
-        *_, parent, name = site.module.split(".")
-        return f"{parent}.{name}" if name.isdigit() and parent not in _ROOTS else name
-    return f"{_unnumbered(node)} at {site.place}" if site.file else node
+        name = site.module.rpartition(".")[2]
+        return f"{site.module_class}.{name}" if name.isdigit() else name
+    return _unnumbered(node) + (f" at {site.place}" if site.file else "")
 
 
 def _group_size(name: str | None) -> int | None:
@@ -62,7 +63,8 @@ def _row(item: Item, record: Record, compilation: Compilation, owner: str) -> Ro
         fix += f" (see {record.sites[item.obstacle].place})"
     matmuls = tuple(dict.fromkeys(matmul_name(name, record.sites[at]) for name, at in item.matmuls))
     what = (record.phase, item.kind, 1, item.group, item.ranks or _group_size(item.group), item.bytes, item.dynamic)
-    where = (_module(site, owner), site.file, site.line, site.code)
+    source = site if site.file else compilation.caller
+    where = (_module(site, compilation.root, owner), source.file, source.line, source.code)
     return Row(*what, *where, item.outcome, matmuls, reason, fix, graph_break, item.estimate)
 
 
@@ -107,6 +109,14 @@ class Folder:
         groups = {row.group for row in rows}
         calls = _folded_calls([event for event in events if event.group in groups])
         return Report(tuple(rows), calls, tuple(notes), tuple(sketches[:_MOST_SKETCHES]))
+
+    def break_notes(self, compilations: Iterable[Compilation]) -> list[str]:
+        """On the breaks that no row names."""
+        found = dict.fromkeys(cause.text for each in compilations for cause in (each.start, each.end) if cause)
+        named = {row.graph_break for row in self._folds}
+        causes = [cause for cause in found if cause not in named]
+        notes = [f"The compiled code is split by {cause}." for cause in causes[:_MOST_BREAKS]]
+        return notes + [f"There are {len(causes) - _MOST_BREAKS} more graph breaks."] * (len(causes) > _MOST_BREAKS)
 
     def foreseen_fallbacks(self) -> list[journal.Event]:
         """Those that follow from a group alone, without asking its other ranks."""

@@ -15,7 +15,7 @@ from ..compat.inductor import replayed_counter
 from . import breaks
 from .breaks import Cause
 from .records import Record
-from .sources import Program
+from .sources import Program, Site
 
 _PREFIX = "tpbackend record "
 _MOST_COMPILATIONS = 256
@@ -28,7 +28,9 @@ class Compilation:
 
     program: Program | None = None
     function: tuple[str, int] = ("", 0)  # its file and first line
+    caller: Site = field(default_factory=Site)  # stands in for a site with no line of the user's
     owner: str = ""  # the class of the module that was running
+    root: str = "self"  # how the paths of the sites name that module
     start: Cause | None = None  # why it begins where it does, unless the user asked for that
     end: Cause | None = None
     records: list[Record] = field(default_factory=list)
@@ -39,10 +41,14 @@ class Compilation:
         """Call this while Dynamo waits for its backend."""
         stack = breaks.live_stack()
         code, variables = dynamo.traced_frame()
-        owner = variables.get("self") if isinstance(variables.get("self"), torch.nn.Module) else stack.module
-        name = type(dynamo.unwrapped(owner)).__name__ if owner is not None else ""
+        owner = variables["self"] if isinstance(variables.get("self"), torch.nn.Module) else stack.module
+        name = type(owner).__name__ if owner is not None else ""
+        # A decorator's wrapper has it among its `*args`.
+        firsts = {f"{key}.0": value[0] for key, value in variables.items() if type(value) is tuple and value}
+        root = next((key for key, value in {**variables, **firsts}.items() if value is owner is not None), "self")
         function = (code.co_filename, code.co_firstlineno) if code else ("", 0)
-        return cls(Program(module), function, name, breaks.why_apart(code, stack), breaks.why_ended(module))
+        causes = breaks.why_apart(code, stack), breaks.why_ended(module)
+        return cls(Program(module), function, stack.site, name, root, *causes)
 
     @contextlib.contextmanager
     def collecting(self, then: Callable[[Record], None] = lambda record: None) -> Iterator[None]:

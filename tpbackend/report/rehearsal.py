@@ -55,7 +55,7 @@ class Rehearsal:
         self._undo = undoing.Undo()
         self._in_graph = _InGraph()
         self._stacks: dict[int, Stack] = {}  # where each autograd node was made
-        self._phase = "forward" if torch.is_grad_enabled() else "inference"
+        self._phase = "forward"
         self.modules: list[nn.Module] = []
         self.backends: set[str] = set()
         self.compilations: list[Compilation] = []

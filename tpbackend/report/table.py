@@ -94,9 +94,11 @@ def table(report: Report) -> str:
     parts = [[report.summary + (f" Modules are those of {printable(root)}" if root else "")]]
     if report.rows:
         parts.append(_aligned(lines))
-    for said, number in numbers.items():
-        leads = [f"[{number}]", *[""] * len(said)]
-        parts.append([_wrapped(f"{lead:5}{label}: ", text) for lead, (label, text) in zip(leads, said, strict=False)])
+    if numbers:
+        marked = [
+            ("" if at else f"[{number}]", *each) for said, number in numbers.items() for at, each in enumerate(said)
+        ]
+        parts.append([_wrapped(f"{mark:5}{label}: ", text) for mark, label, text in marked])
     if report.calls:
         parts.append(["At run time:", *(_wrapped(f"  {path_text(call)}: ", call_text(call)) for call in report.calls)])
     if report.notes:
