@@ -85,7 +85,7 @@ def check_pass(
     passes: Pass | str | Sequence[Pass | str],
     programs: Program | Iterable[Program] | SearchStrategy[Program] | None = None,
     *,
-    examples: int = 200,
+    examples: int = 300,
     seed: int = 0,
     shrink: bool = True,
     dynamic: bool = False,

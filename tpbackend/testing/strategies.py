@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,6 +19,8 @@ Variant = TypeVar("Variant")
 Result = TypeVar("Result")
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# After ten examples, Hypothesis spends five of every six on variations of the last. Fresh programs find more faults.
+_BATCH = 10
 
 
 def _hypothesis() -> Any:
@@ -83,9 +86,8 @@ def search(
     outcomes: dict[object, AssertionError | None] = {}  # many plans give the same program
     failures: list[AssertionError] = []
 
-    @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=examples,
+        max_examples=_BATCH,
         phases=[hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink],
         deadline=None,
         database=None,
@@ -98,15 +100,20 @@ def search(
         key = program.source if isinstance(program, Drawn) else program
         if (key, variant) not in outcomes:
             try:
-                results[key], outcomes[key, variant] = attempt(program, variants[variant]), None
+                if failures or len(results) < examples:
+                    results[key] = attempt(program, variants[variant])
+                outcomes[key, variant] = None
             except AssertionError as error:
                 outcomes[key, variant] = error
         if failure := outcomes[key, variant]:
             failures.append(failure)
             raise _Found
 
+    seeds, known = random.Random(seed), -1
     with contextlib.suppress(_Found):
-        run()
+        while known < len(outcomes) and len(results) < examples:  # a strategy may run out
+            known = len(outcomes)
+            hypothesis.seed(seeds.getrandbits(64))(run)()
     if failures:
         raise failures[-1]
     return list(results.values())

@@ -29,6 +29,19 @@ class Motif(NamedTuple):
     detour: list[bytes]  # for each step between the collective and the matmuls
 
 
+class _Call(NamedTuple):
+    name: str
+    dim: int | None
+    reduction: str = "sum"
+    in_pairs: bool = False
+    waits: bool = True
+
+    def on(self, x: str) -> str:
+        settings = [str(self.dim)] * (self.dim is not None) + [repr(self.reduction)] * (self.reduction != "sum")
+        settings += ["group=pairs()"] * self.in_pairs + ["wait=False"] * (not self.waits)
+        return f"{self.name}({', '.join([x, *settings])})"
+
+
 def _alone(ranks: int) -> dict[str, Any]:
     """The collectives for one process, with the right shapes, magnitudes and gradients or lack of them."""
 
@@ -144,14 +157,14 @@ class _Writer:
 
     def matmul(self, x: str, n: int | None = None) -> str:
         *batch, m, k = self.shape(x)
-        form = self.pick(["mm", "mm", "linear", "bmm" if batch else "addmm"] + ([] if n else ["right"]))
+        form = self.pick(["mm", "mm", "linear", "linear", "bmm" if batch else "addmm"] + ([] if n else ["right"]))
         n = n or self.size()
         alpha, beta = self.pick([1, 1, 2, -1, 0.5]), self.pick([1, 1, 2, -1, 0])
         factors = f", alpha={alpha}" * (alpha != 1) + f", beta={beta}" * (beta != 1)
         addend = self.pick([(n,), (m, n), (m, 1)])
         match form:
             case "linear":
-                bias = f", {self.operand([n], x)}" if self.chance(0.6) else ""
+                bias = f", {self.operand([n], x)}" if self.chance(0.75) else ""
                 return self.let(f"F.linear({x}, {self.operand([n, k], x)}{bias})")
             case "addmm":
                 return self.let(f"torch.addmm({self.operand(addend, x)}, {x}, {self.operand([k, n], x)}{factors})")
@@ -176,7 +189,7 @@ class _Writer:
         order = self.pick(list(itertools.permutations(range(len(shape)))))
         start, pads = self.pick([0, 0, 1]), (0, 0) * (len(shape) - 1 - dim) + (self.pick([0, 0, 1]), self.pick([1, 2]))
         moves = [
-            *(f"{x}.clone()", f"{x}.mT", f"{x}.mT.contiguous()", f"{x}.permute{order}", f"{x}.unsqueeze({dim})"),
+            *(f"{x}.mT", f"{x}.permute{order}", f"{x}.unsqueeze({dim})"),
             *(f"{x}.flatten(0, 1)", f"{x}.unflatten({dim}, ({self.ranks}, -1))", f"{x}.reshape(-1, {self.size()})"),
             f"{x}.mT.reshape({x}.shape)",
             f"{x}.narrow({dim}, {start}, {x}.shape[{dim}] - 1)",
@@ -187,6 +200,9 @@ class _Writer:
             None,
         ]
         return self.let(self.pick(moves) or f"torch.cat([{x}, {self.operand(shape, x)}], {dim})")
+
+    def copy(self, x: str) -> str:
+        return self.let(self.pick([f"{x}.clone()", f"{x}.clone()", f"{x}.mT.contiguous()"]))
 
     def cast(self, x: str) -> str:
         return self.let(f"{x}.{self.pick(['float', 'bfloat16', 'half'])}()")
@@ -213,24 +229,36 @@ class _Writer:
 
     def detour(self, x: str, steps: Sequence[bytes]) -> str:
         """What may lie between a collective and its matmul."""
-        kinds: list[Callable[[str], str]] = [*[str] * 8, *[self.move] * 5, *[self.arithmetic] * 3]
+        kinds: list[Callable[[str], str]] = [*[str] * 10, *[self.move] * 5, *[self.arithmetic] * 3]
         for dice in steps:
             with self.rolling(dice):
-                x = self.pick([*kinds, self.cast, self.cast, self.pointwise, self.write, self.write])(x)
+                x = self.pick(
+                    [*kinds, self.copy, self.copy, self.cast, self.cast, self.pointwise, self.write, self.write]
+                )(x)
         return x
 
-    def group(self) -> str:
-        return ", group=pairs()" if self.chance(0.3) and self.ranks > 2 and self.ranks % 2 == 0 else ""
+    def in_pairs(self) -> bool:
+        return self.chance(0.4) and self.ranks > 2 and self.ranks % 2 == 0
 
-    def gather(self, x: str) -> str:
-        """A call with a gap for its operand."""
-        return f"gather({{}}, {self.pick([0, self.dim(x)])}{self.group()})"
+    def gather(self, x: str) -> _Call:
+        return _Call("gather", self.pick([0, self.dim(x)]), in_pairs=self.in_pairs())
 
-    def reduction(self, x: str) -> str:
-        """A call with a gap for its operand."""
-        how = self.pick([""] * 5 + [", 'avg'"] * 3 + ([] if self.gradients else [", 'max'"])) + self.group()
-        dims = self.even_dims(x)
-        return f"scatter({{}}, {self.pick(dims)}{how})" if self.chance(0.6) and dims else f"reduce({{}}{how})"
+    def reductions(self) -> list[str]:
+        return ["sum", "avg"] if self.gradients else ["sum", "avg", "max"]
+
+    def reduction(self, x: str) -> _Call:
+        how, dims = self.pick(["sum"] * 4 + ["avg"] * 2 + self.reductions()), self.even_dims(x)
+        if self.chance(0.55) and dims:
+            return _Call("scatter", self.pick(dims), how, self.in_pairs())
+        return _Call("reduce", None, how, self.in_pairs())
+
+    def near(self, call: _Call, x: str) -> _Call:
+        """A call that differs in one setting."""
+        dims = range(len(self.shape(x))) if call.name == "gather" else self.even_dims(x)
+        others = [call._replace(reduction=how) for how in self.reductions() if call.name != "gather"]
+        others += [call._replace(dim=dim) for dim in dims if call.name != "reduce"]
+        others += [call._replace(in_pairs=not call.in_pairs)] * (self.ranks > 2 and self.ranks % 2 == 0)
+        return self.pick([other for other in others if other != call])
 
     def land(self) -> None:
         """Wait for what is in flight."""
@@ -249,32 +277,34 @@ class _Writer:
                     total = self.let(f"{total} {sign} {self.matmul(self.operand([*rows, self.size()], total), n)}")
         return self.detour(total, motif.detour)
 
-    def lone_collective(self, motif: Motif) -> None:
-        x = self.detour(self.value(), motif.detour)
-        call = self.reduction(x)
-        for dice in [motif.first, *motif.others[:1]]:
+    def lone_collectives(self, motif: Motif) -> None:
+        """Several on one value, which may repeat each other or nearly so."""
+        x = self.detour(self.value(), motif.detour[1:])
+        call = self.gather(x) if self.chance(0.25) else self.reduction(x)
+        result = self.let(call.on(x))
+        for dice in motif.others:
             with self.rolling(dice):
-                match self.pick(["same"] * 3 + ["reduction", "gather", "late", "late", "broadcast", "many", "deal"]):
+                match self.pick(["same"] * 2 + ["near"] * 4 + ["beside", "late", "late", "broadcast", "many", "deal"]):
                     case "same":
-                        self.let(call.format(x))
-                    case "reduction":
-                        self.let(self.reduction(x).format(x))
-                    case "gather":
-                        self.let(self.gather(x).format(x))
+                        self.let(call.on(x))
+                    case "near":
+                        self.let(self.near(call, x).on(x))
+                    case "beside":
+                        self.let(call.on(self.operand(self.shape(x), x)))
                     case "late":
-                        self.let(self.pick([call, "gather({}, 0)"]).format(x)[:-1] + ", wait=False)")
+                        self.let(self.pick([self.reduction(x), _Call("gather", 0)])._replace(waits=False).on(x))
                         self.in_flight.append(self.pool.pop())
                     case "broadcast":
                         self.let(f"broadcast({x}, {self.pick(range(self.ranks))})")
                     case "many":
-                        other = self.operand(self.shape(x), x)
-                        self.let(f"torch.sub(*reduce_together([{x}, {other}]))")
+                        self.let(f"torch.sub(*reduce_together([{x}, {self.operand(self.shape(x), x)}]))")
                     case "deal":
                         self.let(f"all_to_all({x})")
+        self.detour(result, motif.detour[:1])
 
     def gather_then_multiply(self, motif: Motif) -> None:
         x = self.value()
-        whole = self.let(self.gather(x).format(x))
+        whole = self.let(self.gather(x).on(x))
         moved = self.detour(whole, motif.detour)
         with self.rolling(motif.first):
             self.matmul(moved)
@@ -285,27 +315,28 @@ class _Writer:
 
     def multiply_then_reduce(self, motif: Motif) -> None:
         x = self.products(motif)
-        self.let(self.reduction(x).format(x))
+        self.let(self.reduction(x).on(x))
 
     def multiply_then_gather(self, motif: Motif) -> None:
         x = self.products(motif._replace(detour=motif.detour[1:]))
-        self.detour(self.let(self.gather(x).format(x)), motif.detour[:1])
+        self.detour(self.let(self.gather(x).on(x)), motif.detour[:1])
 
     def add_reductions(self, motif: Motif) -> None:
         x = self.products(Motif(b"", motif.first, [], [])) if self.chance(0.5) else self.value()
         call = self.reduction(x)
-        total = self.let(call.format(x))
+        total = self.let(call.on(x))
         for index, dice in enumerate([motif.first, *motif.others[:1]]):
             with self.rolling(dice):
                 if index == 0 or self.chance(0.5):
-                    other = self.reduction(x) if self.chance(0.2) else call
-                    term = self.let(other.format(self.operand(self.shape(x), x)))
+                    other = self.near(call, x) if self.chance(0.2) else call
+                    term = self.let(other.on(self.operand(self.shape(x), x)))
                     total = self.let(f"{total} + {self.detour(term, motif.detour[index : index + 1])}")
 
     def program(self, motifs: Sequence[Motif]) -> Drawn | None:
-        kinds = [self.lone_collective, self.gather_then_multiply, self.multiply_then_reduce]
+        kinds = [self.lone_collectives, self.gather_then_multiply, self.multiply_then_reduce]
         kinds = [kind for kind in kinds for _ in range(3)] + [self.multiply_then_gather] + [self.add_reductions] * 2
-        for motif in motifs:
+        # Hypothesis fails to drop an element from a list of the greatest length, but it can zero one.
+        for motif in [motif for motif in motifs if any(motif.dice)] or motifs[:1]:
             if len(self.lines) < _LONG_ENOUGH:
                 with self.rolling(motif.dice):
                     self.pick(kinds)(motif)
