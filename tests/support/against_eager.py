@@ -1,4 +1,4 @@
-"""Run a `Program` on this rank, compiled and not, and say how the two differ."""
+"""Run a `Case` on this rank, compiled and not, and say how the two differ."""
 
 import itertools
 from typing import NamedTuple
@@ -8,59 +8,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpbackend
-from tests.support.programs import compile_program, gather, observed, pending_work, reduce, scatter
-from tests.support.random_programs import small_numbers
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, dim):
-        ctx.dim = dim
-        return gather(x, dim)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return scatter(gradient, ctx.dim), None
-
-
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, dim, reduction):
-        ctx.dim = dim
-        return scatter(x, dim, reduction)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gather(gradient, ctx.dim), None, None
-
-
-class _Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, reduction):
-        ctx.reduction = reduction
-        return reduce(x, reduction)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return reduce(gradient, ctx.reduction), None
-
-
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return reduce(gradient)
-
-
-_COLLECTIVES = {
-    "gather": lambda x, dim: _Gather.apply(x, dim),
-    "scatter": lambda x, dim, reduction: _Scatter.apply(x, dim, reduction),
-    "reduce": lambda x, reduction: _Reduce.apply(x, reduction),
-    "shared": lambda x: _Shared.apply(x),
-}
+from tests.support.programs import compile_program, observed, pending_work, reduce
+from tests.support.random_programs import arguments, small_numbers
 
 
 class _Rounding(TorchDispatchMode):
@@ -81,15 +30,17 @@ class _Rounding(TorchDispatchMode):
 def _call(function, program, scale, seed):
     """All that a caller can see of one call."""
     torch.manual_seed(seed * program.ranks + dist.get_rank())
-    inputs = program.arguments(scale)
+    inputs = arguments(program, scale)
     outputs = function(*inputs)
-    seen = {f"output {index}": x for index, x in enumerate(outputs)} | dict(zip(program.inputs, inputs, strict=True))
+    seen = {f"output {index}": x for index, x in enumerate(outputs)} | dict(
+        zip(program.parameters, inputs, strict=True)
+    )
     memory = {name: x.untyped_storage().data_ptr() for name, x in seen.items()}
     aliases = [(a, b) for a, b in itertools.combinations(memory, 2) if memory[a] == memory[b]]
     seen = {name: x.detach().clone() for name, x in seen.items()}
     if learning := [x for x in outputs if x.requires_grad]:
-        torch.autograd.backward(learning, [small_numbers(x.shape, "float32").to(x.dtype) for x in learning])
-    for name, x in zip(program.inputs, inputs, strict=True):
+        torch.autograd.backward(learning, [small_numbers(x.shape, x.dtype) for x in learning])
+    for name, x in zip(program.parameters, inputs, strict=True):
         if x.is_leaf:
             seen[f"gradient of {name}"] = torch.zeros_like(x) if x.grad is None else x.grad
     return seen, aliases
@@ -113,18 +64,19 @@ class Run(NamedTuple):
     exact: bool  # whether it was compared bit for bit
 
 
-def run(program, backend="tpbackend"):
-    function, dynamic = program.function(_COLLECTIVES), len(set(program.scales)) > 1
+def run(case, backend="tpbackend"):
+    program, options, scales = case
+    function, dynamic = program.function, len(set(scales)) > 1
     with _Rounding() as rounding:
-        expected = [_call(function, program, scale, seed) for seed, scale in enumerate(program.scales)]
+        expected = [_call(function, program, scale, seed) for seed, scale in enumerate(scales)]
     error = reduce(torch.tensor(rounding.error), "max").item()
     if backend == "tpbackend":
-        compiled = compile_program(function, dynamic, timeout_s=60, **program.options)
+        compiled = compile_program(function, dynamic, timeout_s=60, **options)
     else:
         compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     pending, differences = pending_work(), []
     with observed() as observation:
-        for seed, scale in enumerate(program.scales):
+        for seed, scale in enumerate(scales):
             differences += _differences(_call(compiled, program, scale, seed), expected[seed], error)
     if pending_work() > pending:
         differences.append("a collective is never waited for")

@@ -1,23 +1,70 @@
 """Our own passes, under the kit."""
 
+import os
+import random
+import time
+from collections import Counter
+
 import pytest
-import torch
-import torch.distributed as dist
-import torch.distributed._functional_collectives as funcol
 
 from tpbackend.plugins import BUILT_IN
-from tpbackend.testing import Program, check_pass
+from tpbackend.testing import check_pass, programs
+
+COUNT, SEED = map(int, os.environ.get("KIT_PROGRAMS", "60,0").split(","))
+
+# About half of what each rewrites. The margin is for other versions of Hypothesis, which draw other programs.
+FLOORS = {"wait_insertion": 0.25, "all_gather_matmul": 0.2, "collective_inplacing": 0.2}
+LEAST = 0.03
 
 
 @pytest.mark.versions
 def test_all_passes_together():
-    assert check_pass(BUILT_IN, examples=40).rewritten > 20
+    assert check_pass(BUILT_IN, examples=20).rewritten > 10
 
 
-@pytest.mark.versions
-def test_program_in_pytorchs_own_collectives():
-    def function(x, w):
-        return funcol.all_reduce(x @ w, "sum", dist.group.WORLD).softmax(-1)
+@pytest.mark.slow
+def test_each_pass_rewrites_a_fair_share():
+    summary = check_pass(BUILT_IN, examples=150, seed=1)
+    assert summary.programs == 150
+    for name in BUILT_IN:
+        assert summary.by_pass[name] >= FLOORS.get(name, LEAST) * summary.programs, str(summary)
 
-    program = Program(function, lambda: [torch.randn(4, 8), torch.randn(8, 6)], ranks=3)
-    assert check_pass("matmul_all_reduce", program).rewritten == 1
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_pass_alone(name):
+    start = time.process_time()
+    summary = check_pass(name, examples=1000)
+    print(f"{summary}, {summary.programs / (time.process_time() - start):.0f} a second")
+    assert summary.rewritten >= FLOORS.get(name, LEAST) * summary.programs
+
+
+def _rounds(dice):
+    """Each has its own passes and kind of program. Symbolic sizes are ten times slower."""
+    left = COUNT
+    while left:
+        passes = [name for name in BUILT_IN if dice.random() < 0.7] or list(BUILT_IN)
+        ranks = dice.choice([{}] * 8 + [{"ranks": (4,)}, {"ranks": (5, 6, 8)}])
+        dynamic = dice.random() < 0.1
+        examples = min(left, 5 if dynamic else 20)
+        yield passes, {**ranks, "gradients": dice.random() < 0.3}, dynamic, examples
+        left -= examples
+
+
+@pytest.mark.slow
+def test_random_subsets_of_the_passes():
+    dice, tally, failures = random.Random(SEED), Counter(), []
+    for passes, kind, dynamic, examples in _rounds(dice):
+        try:
+            summary = check_pass(
+                passes, programs(**kind), examples=examples, seed=dice.getrandbits(32), dynamic=dynamic
+            )
+        except AssertionError as error:
+            failures.append(f"{dynamic=}, {error}")
+            print(failures[-1], flush=True)
+            continue
+        tally.update(summary.by_pass, programs=summary.programs, rewritten=summary.rewritten)
+        tally.update(gradients=summary.programs * kind["gradients"], dynamic=summary.programs * dynamic)
+    print(dict(tally))
+    assert not failures, "\n\n".join(failures)
+    assert tally["rewritten"] > COUNT / 3

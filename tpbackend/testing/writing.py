@@ -42,7 +42,7 @@ class _Call(NamedTuple):
         return f"{self.name}({', '.join([x, *settings])})"
 
 
-def _alone(ranks: int) -> dict[str, Any]:
+def alone(ranks: int) -> dict[str, Any]:
     """The collectives for one process, with the right shapes, magnitudes and gradients or lack of them."""
 
     def ending(x: torch.Tensor, wait: bool) -> torch.Tensor:
@@ -76,7 +76,7 @@ def _small_numbers() -> torch.Tensor:
 class _Writer:
     def __init__(self, ranks: int, dtype: torch.dtype, gradients: bool) -> None:
         self.ranks, self.dtype, self.gradients = ranks, dtype, gradients
-        self.names = {"torch": torch, "F": torch.nn.functional, **_alone(ranks)}
+        self.names = {"torch": torch, "F": torch.nn.functional, **alone(ranks)}
         self.inputs: dict[str, Input] = {}
         self.lines: list[str] = []
         self.pool: list[str] = []  # the values that a line may use
