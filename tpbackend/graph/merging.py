@@ -88,7 +88,9 @@ def mergers(graph: fx.Graph) -> list[Merger]:
 def _can_confirm(group: str | None) -> bool:
     """Whether its ranks can check, as they run, that all have merged alike."""
     try:
-        return group is not None and why_custom(resolve_group(group)) is None
+        if group is None:
+            return False
+        return getattr(resolved := resolve_group(group), "simulated", False) or why_custom(resolved) is None
     except (RuntimeError, ValueError):  # it is made later
         return True
 
