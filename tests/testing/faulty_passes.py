@@ -1,4 +1,4 @@
-"""Passes with one planted fault each. `FAULTS` has what the kit must say of them."""
+"""Passes with one planted fault each, and what the kit must say of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -65,6 +65,6 @@ def test_random_subsets_of_the_passes():
             continue
         tally.update(summary.by_pass, programs=summary.programs, rewritten=summary.rewritten)
         tally.update(gradients=summary.programs * kind["gradients"], dynamic=summary.programs * dynamic)
-    print(dict(tally))
+        print(dict(tally), flush=True)
     assert not failures, "\n\n".join(failures)
     assert tally["rewritten"] > COUNT / 3

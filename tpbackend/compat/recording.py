@@ -18,6 +18,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .distributed import c10d
+
 aten = torch.ops.aten
 _torch: Any = torch  # its stubs lack functionalization
 
@@ -112,6 +114,8 @@ class _Recorder:
 
     def _stand_in(self, target: Any, args: Any, kwargs: Any) -> Any:
         """A result of the right shape from an operator that may need peers."""
+        if target is c10d.wait_tensor.default:
+            return args[0].clone()
         args, kwargs = each_tensor(self.fake, (args, kwargs))
         with _fake_mode():
             result = target(*args, **kwargs)
@@ -194,7 +198,7 @@ def record(function: Function, inputs: Sequence[torch.Tensor], *, for_inductor: 
     if for_inductor:
         for node in [node for node in graph.nodes if node.target is aten.view.default]:
             node.target = aten.reshape.default
-    return _module_of(root, graph)
+    return _Uncompiled(root, graph)
 
 
 class _Uncompiled(fx.GraphModule):
@@ -202,11 +206,7 @@ class _Uncompiled(fx.GraphModule):
         """Generating Python takes longer than recording."""
 
 
-def _module_of(root: Any, graph: fx.Graph) -> fx.GraphModule:
-    return _Uncompiled(root, graph)
-
-
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return _module_of(module, graph)
+    return _Uncompiled(module, graph)

@@ -29,6 +29,12 @@ class SimulatedGroup(dist.ProcessGroup):
     def group_name(self) -> Any:
         return self._name
 
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("simulated ranks cannot make torch.distributed's own calls; use the functional collectives")
+
+    allgather = allreduce = alltoall_base = barrier = broadcast = reduce_scatter = send = recv = _refuse
+    _allgather_base = _reduce_scatter_base = all_gather_single = reduce_scatter_single = all_to_all_single = _refuse
+
     def getBackendName(self) -> str:
         return "simulated"
 

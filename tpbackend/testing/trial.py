@@ -16,7 +16,7 @@ from ..hooks import Pass, Stage
 from ..pipeline import Pipeline
 from .comparing import compare
 from .program import Program, inputs_of, results_of
-from .simulator import Fault, one_thread, simulate
+from .simulator import Fault, Outcome, one_thread, simulate
 
 
 def _structure(graph: fx.Graph) -> list[Any]:
@@ -85,7 +85,7 @@ class Trial:
                 raise ValueError(f"the program is wrong before any pass has run: {fault}") from None
             try:
                 self._rewrite(world)
-                actual = simulate(world, self.after, inputs) if self.rewriters else None
+                actual = self._simulate_rewritten(world, inputs) if self.rewriters else None
             except Fault:
                 raise
             except Exception as error:
@@ -94,6 +94,16 @@ class Trial:
                 raise Fault(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])) from error
             if actual:
                 compare(actual, expected, lambda noise: original(noise=noise))
+
+    def _simulate_rewritten(self, world: World, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Outcome]:
+        try:
+            return simulate(world, self.after, inputs)
+        except Fault as fault:
+            try:
+                simulate(world, self.before, inputs)
+            except Fault as older:
+                raise Fault(f"{fault}. The program lacked a wait to begin with: {older}") from None
+            raise
 
     def _record(self, world: World, inputs: Sequence[Sequence[torch.Tensor]]) -> None:
         """Ranks share a graph if their inputs are alike and the function never asks which it is."""

@@ -1,7 +1,8 @@
 """Turn a plan, which is only bytes, into the lines of a program.
 
-Each byte makes one choice, and zero always makes the simplest. The writer runs each line as it writes it, and drops
-those that are not valid.
+Each byte makes one choice, and zero always makes the simplest. Most choices are made even if they turn out not to
+matter, so that lowering one byte does not shift the meaning of the next. The writer runs each line as it writes it, and
+drops those that are not valid.
 """
 
 import contextlib
@@ -113,7 +114,7 @@ class _Writer:
         return [dim for dim, size in enumerate(self.shape(x)) if size % self.ranks == 0]
 
     def input(self, shape: Sequence[int], like: str | None = None) -> str:
-        name, learns = f"a{len(self.inputs)}", self.gradients and not self.chance(0.25)
+        name, learns = f"a{len(self.inputs)}", self.gradients and (self.whim + 37 * len(self.inputs)) % 256 < 192
         dtype = self.names[like].dtype if like else self.dtype
         numbers = _small_numbers()[len(self.inputs) * 37 :][: torch.Size(shape).numel()]
         self.names[name] = numbers.view(tuple(shape)).to(dtype).requires_grad_(learns)
@@ -122,17 +123,18 @@ class _Writer:
         return name
 
     def value(self) -> str:
-        if self.chance(0.7) and self.pool:
-            return self.pick(self.pool[-1:] * len(self.pool) + self.pool[::-1])
-        return self.input([self.size() for _ in range(self.pick([2, 2, 3]))])
+        is_old, old = self.chance(0.7), self.pick(self.pool[-1:] * len(self.pool) + self.pool[::-1] or [""])
+        shape = [self.size() for _ in range(3)][: self.pick([2, 2, 3])]
+        return old if is_old and old else self.input(shape)
 
     def operand(self, shape: Sequence[int], like: str) -> str:
         """Often a value that is there already."""
         wanted = (tuple(shape), self.names[like].dtype)
         found = [x for x in self.pool if (self.shape(x), self.names[x].dtype) == wanted]
-        match self.pick(["new"] * 3 + ["transposed"] + ["found"] * 3):
-            case "found" if found:
-                return self.pick(found[::-1])
+        old = self.pick(found[::-1] or [""])
+        match self.pick(["new"] * 3 + ["transposed"] + ["old"] * 3):
+            case "old" if old:
+                return old
             case "transposed" if len(shape) == 2:
                 name = self.input(shape[::-1], like)
                 self.names[f"{name}.T"] = self.names[name].T
@@ -247,9 +249,9 @@ class _Writer:
         return ["sum", "avg"] if self.gradients else ["sum", "avg", "max"]
 
     def reduction(self, x: str) -> _Call:
-        how, dims = self.pick(["sum"] * 4 + ["avg"] * 2 + self.reductions()), self.even_dims(x)
-        if self.chance(0.55) and dims:
-            return _Call("scatter", self.pick(dims), how, self.in_pairs())
+        how, dim = self.pick(["sum"] * 4 + ["avg"] * 2 + self.reductions()), self.pick(self.even_dims(x) or [-1])
+        if self.chance(0.55) and dim >= 0:
+            return _Call("scatter", dim, how, self.in_pairs())
         return _Call("reduce", None, how, self.in_pairs())
 
     def near(self, call: _Call, x: str) -> _Call:
