@@ -28,6 +28,7 @@ _TURN = "tpbackend_turn"
 # About an H100 on NVLink. These only share the work out among the collectives, so rough values do.
 _FLOPS_PER_PS, _PS_PER_KB_OF_MEMORY, _PS_PER_KB_OF_LINK, _LATENCY_PS = 600, 400, 3300, 10_000_000
 _UNKNOWN_SIZE = 2**80  # beyond any budget
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -88,17 +89,25 @@ def _is_regular(start: fx.Node) -> bool:
     return not mutates(start) and len(waited) == len(_tensors(value))
 
 
-def _is_barrier(node: fx.Node) -> bool:
+def _is_bookkeeping(node: fx.Node) -> bool:
+    """Constants, parts of tuples and arithmetic on sizes."""
+    if node.op == "get_attr" or node.target is operator.getitem:
+        return True
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat)
+    return is_number and not any(_tensors(source.meta.get("val")) for source in node.all_input_nodes)
+
+
+def _is_barrier(node: fx.Node, regular: set[fx.Node]) -> bool:
     """Whether nothing may pass it: it writes to memory, checks something, or has effects that we cannot tell."""
-    if node.op == "get_attr" or node.target is operator.getitem or node.target is WAIT:
-        return False
-    if (schema := schema_of(node)) is None:
-        of_sizes = not any(_tensors(source.meta.get("val")) for source in node.all_input_nodes)
-        return not (of_sizes and isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat))
+    if node.target is WAIT:
+        return _awaited(node) not in regular and node.all_input_nodes[0].op != "placeholder"
     if as_collective(node):
-        return not _is_regular(node)
-    reads_data = torch.Tag.data_dependent_output in tags_of(node) or torch.Tag.dynamic_output_shape in tags_of(node)
-    return mutates(node) or not schema.returns or reads_data or node.target is WAIT_MANY
+        return node not in regular
+    if (schema := schema_of(node)) is None:
+        return not _is_bookkeeping(node)
+    return (
+        mutates(node) or not schema.returns or node.target is WAIT_MANY or not _DATA_DEPENDENT.isdisjoint(tags_of(node))
+    )
 
 
 def _is_ours(node: fx.Node) -> bool:
@@ -107,14 +116,12 @@ def _is_ours(node: fx.Node) -> bool:
 
 def _sequences(node: fx.Node) -> Iterator[str]:
     """The sequences in which `node` must keep its place."""
-    if node.op == "get_attr" or node.target is operator.getitem or node.target is WAIT:
+    if node.target is WAIT or _is_bookkeeping(node):
         return
-    schema = schema_of(node)
-    if schema is None and not _is_barrier(node):
-        return
-    ordinary = schema is not None and schema.name.startswith(("aten::", "prims::"))
+    # Another library's operator might communicate, or draw random numbers.
+    ordinary = getattr(node.target, "namespace", None) in ("aten", "prims")
     if not ordinary:
-        yield "communication"  # another library's operator might communicate, or draw random numbers
+        yield "communication"
     if torch.Tag.nondeterministic_seeded in tags_of(node) or not (ordinary or _is_ours(node) or as_collective(node)):
         yield "randomness"
 
@@ -130,63 +137,78 @@ def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dic
     tasks[node] = task
 
 
+def _sent(node: fx.Node) -> list[fx.Node]:
+    """What a collective is still reading until `node`, if that is its wait."""
+    if (start := _awaited(node)) is None or (collective := as_collective(start)) is None:
+        return []
+    (result,), inputs = node.all_input_nodes, collective.inputs
+    if result is start or len(inputs) != len(start.meta["val"]):
+        return start.all_input_nodes
+    return [inputs[result.args[1]]]  # type: ignore[index]
+
+
 def _tasks_of_nodes(graph: fx.Graph) -> dict[fx.Node, Task]:
     tasks: dict[fx.Node, Task] = {}
     latest: dict[str, Task] = {}
     buffers: dict[fx.Node, Buffer] = {}
     readers: defaultdict[Buffer, list[Task]] = defaultdict(list)  # since the last writer
     writers: dict[Buffer, Task] = {}
-    barrier: list[Task] = []
-    since_barrier: list[Task] = []
-    for node in graph.nodes:
+    for node in list(graph.nodes)[:-1]:
         sources = node.all_input_nodes
-        if node.op == "output":
-            for source in sources:
-                buffers[source].returned = True
-            break
         parent = sources[0] if node.target is operator.getitem else viewed(node)
         buffers[node] = buffers[parent] if parent else Buffer(_bytes(node, _UNKNOWN_SIZE))
         if node.op == "placeholder":
             continue
-        task = Task([*barrier, *(tasks[source] for source in sources if source in tasks)])
+        task = Task([tasks[source] for source in sources if source in tasks])
         _describe(node, task, tasks, latest)
         if node.target is WAIT or mutates(node) or not _is_free(node):
-            # A collective reads its input until its wait.
-            sent = task.awaits.uses if task.awaits else []
-            task.uses = list(dict.fromkeys([*(buffers[source] for source in sources), *sent]))
+            task.uses = list(dict.fromkeys(buffers[source] for source in (*sources, *_sent(node))))
             task.makes = [] if parent else [buffers[node]]
-        written = [buffers[target] for target in _written(node)]
         task.after += [writers[buffer] for buffer in task.uses if buffer in writers]
+        for buffer in (buffers[target] for target in _written(node)):
+            # Inductor copies an all-reduce's input if it sees a later reader, but it does not see a wait as one.
+            task.after += [reader for reader in readers.pop(buffer, []) if reader.awaits or not task.transfer]
+            writers[buffer] = task
         for buffer in task.uses:
             readers[buffer].append(task)
-        for buffer in written:
-            task.after += [reader for reader in readers.pop(buffer, []) if reader is not task]
-            writers[buffer] = task
-        since_barrier.append(task)
-        if _is_barrier(node):
-            task.after += since_barrier[:-1]
-            barrier, since_barrier = [task], []
+    for returned in graph.output_node().all_input_nodes:
+        buffers[returned].returned = True
     return tasks
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    """What a functional node in effect writes: a wait fills its result, and Inductor may work in place."""
+    written: list[fx.Node] = []
+    if node.target is WAIT or may_write_inputs_later(node):
+        fx.map_arg(node.args[:1], written.append)
+    return written
+
+
+def _keep_barriers(tasks: dict[fx.Node, Task], regular: set[fx.Node]) -> None:
+    barrier: list[Task] = []
+    since: list[Task] = []
+    for node, task in tasks.items():
+        task.after += barrier
+        if _is_barrier(node, regular):
+            task.after += since
+            barrier, since = [task], []
+        else:
+            since.append(task)
 
 
 def _keep_counts_in_flight(tasks: dict[fx.Node, Task]) -> None:
     """Fused and merged calls tell their peers how many like collectives are in flight, so no wait may pass them."""
     waits: defaultdict[Any, list[Task]] = defaultdict(list)
+    calls: dict[Any, list[Task]] = {}
     for node, task in tasks.items():
-        if (start := _awaited(node)) and (collective := as_collective(start)):
-            waits[collective.group].append(task)
-        elif (collective := as_collective(node)) and stands_for(collective) > 1:
-            task.after += waits.pop(collective.group, [])
-        elif _is_ours(node):
-            task.after += waits.pop(node.args[-1], [])
-
-
-def _written(node: fx.Node) -> list[fx.Node]:
-    """What a functional node in effect writes: a wait fills its result, and Inductor may scatter in place."""
-    written: list[fx.Node] = []
-    if node.target is WAIT or may_write_inputs_later(node):
-        fx.map_arg(node.args[:1], written.append)
-    return written
+        collective = as_collective(_awaited(node) or node)
+        group = collective.group if collective else node.args[-1] if _is_ours(node) else None
+        if task.awaits:
+            task.after += calls.get(group, [])
+            waits[group].append(task)
+        elif _is_ours(node) or (collective and stands_for(collective) > 1):
+            task.after += waits.pop(group, [])
+            calls[group] = [task]
 
 
 def _choose_kernel_order(kernels: Kernels, budget: int) -> list[int]:
@@ -226,7 +248,8 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool) -> Refu
         return None
     if inductor and (option := inductors_own_scheduling()):
         return Refusal(f"Inductor's {option} is on, and places the collectives itself")
-    tasks = _tasks_of_nodes(graph)
+    tasks, regular = _tasks_of_nodes(graph), set(filter(_is_regular, starts))
+    _keep_barriers(tasks, regular)
     _keep_counts_in_flight(tasks)
     fresh, turn = not any(_TURN in node.meta for node in tasks), len(tasks)
     for node, task in reversed(tasks.items()):
@@ -237,6 +260,6 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool) -> Refu
         nodes, end = {task: node for node, task in tasks.items()}, graph.output_node()
         for task in order:
             end.prepend(nodes[task])
-    if inductor and all(map(_is_regular, starts)):
+    if inductor and regular.issuperset(starts):
         order_kernels_later(graph, _choose_kernel_order, budget)
     return None
