@@ -12,6 +12,7 @@ from tpbackend.graph import (
     Refusal,
     bypass_buffers,
     collectives,
+    hidden_gathers,
     prove_consumers,
     prove_converted,
     prove_gathered_product,
@@ -31,14 +32,21 @@ class AllGatherMatmul:
     def apply(self, graph: fx.Graph, context: Context) -> None:
         for gather in collectives(graph, Kind.ALL_GATHER):
             bypass_buffers(gather)
+        hidden = _hidden(graph, context)
+        for gather, reason in hidden.items():
+            context.left(gather, reason)
+
+        def exposed() -> list[Collective]:
+            return [gather for gather in collectives(graph, Kind.ALL_GATHER) if gather not in hidden]
+
         # A matmul fuses once, so the best overlaps choose first: gathered rows on its left, then a reduction after it.
         everything = set(graph.nodes)
-        for gather in collectives(graph, Kind.ALL_GATHER):
+        for gather in exposed():
             _fuse_consumers(gather, context, rows_only=everything)
-        gathers = collectives(graph, Kind.ALL_GATHER)
+        gathers = exposed()
         reduced = _reduced_matmuls(graph, context) if gathers else set()
         refusals = {gather: _fuse_consumers(gather, context, rows_only=reduced) for gather in gathers}
-        for gather in collectives(graph, Kind.ALL_GATHER):
+        for gather in exposed():
             match prove_gathered_product(gather, spare=reduced):
                 case Refusal() | None as refusal:
                     context.left(
@@ -50,6 +58,12 @@ class AllGatherMatmul:
                 case product:
                     context.fused(gather, str(product))
                     product.fuse(MATMUL_ALL_GATHER, context.options.kernels, context.options.timeout_s)
+
+
+def _hidden(graph: fx.Graph, context: Context) -> dict[Collective, Refusal]:
+    options = context.options
+    scheduled = all(options.passes.get(name, True) for name in ("wait_insertion", "overlap_scheduling"))
+    return hidden_gathers(graph, options.overlap_memory_mib * 2**20) if scheduled and options.fuse == "auto" else {}
 
 
 def _fuse_consumers(gather: Collective, context: Context, rows_only: Collection[fx.Node]) -> Refusal | None:

@@ -13,6 +13,7 @@ from .compat import inductor
 from .context import Context, Ledger
 from .graph.collectives import WAIT, collectives
 from .graph.editing import copy_shared_inputs
+from .graph.hiding import is_hidden
 from .graph.matmuls import beside_matmul
 from .graph.padding import fill_empty_pads
 from .graph.verifier import QuickVerifier, Verifier
@@ -123,7 +124,7 @@ def _slots(rewrite: object) -> dict[str, object]:
 
 
 def _refuse_unfused(graph: fx.Graph, phase: str, ledger: Ledger) -> None:
-    entries = [ledger.enter(collective) for collective in collectives(graph) if beside_matmul(collective)]
+    entries = [ledger.enter(each) for each in collectives(graph) if beside_matmul(each) and not is_hidden(each)]
     if entries:
         lines = "".join(f"\n  {entry.name}: {entry.reason}" for entry in entries)
         raise RuntimeError(f"strict=True, but the {phase} graph keeps collectives beside a matmul unfused:{lines}")

@@ -7,6 +7,7 @@ from .collectives import Collective, Kind, collectives
 from .converting import prove_converted
 from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
 from .gathers import Consumers, prove_consumers
+from .hiding import hidden_gathers
 from .merging import mergers
 from .norms import prove_norm
 from .overlap import overlap_collectives
@@ -27,6 +28,7 @@ __all__ = [
     "emit",
     "first_overwrite",
     "has_known_size",
+    "hidden_gathers",
     "is_contiguous",
     "mergers",
     "mutates",
