@@ -255,13 +255,12 @@ def _linear_step():
     return orders[-1]
 
 
-@pytest.mark.versions
 def test_generated_code_computes_the_weight_gradient_while_the_scatter_is_in_flight(ranks):
     assert ranks(2).run(_linear_step) == ["mm scatter mm wait"] * 2
 
 
 @pytest.mark.usefixtures("fake_group")
-@pytest.mark.parametrize(("mib", "ahead"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize(("mib", "ahead"), [(0, 1), pytest.param(1, 2, marks=pytest.mark.versions)])
 def test_generated_code_prefetches_within_the_budget(mib, ahead):
     def program(x, shards):
         for shard in shards:
@@ -329,7 +328,6 @@ class TestHidden:
         _order(program, randn(5, 12), randn(4, 12), randn(12, 7), randn(7, 12))
         assert not any("hides" in decision.reason for decision in tpbackend.decisions(clear=True))
 
-    @pytest.mark.versions
     def test_generated_code_keeps_it_in_flight(self):
         compiled = compile_program(prefetching(2), codegen="inductor")
         _, orders = _generated(lambda: compiled(randn(5, 12), randn(4, 12), randn(12, 7), randn(7, 12)))
