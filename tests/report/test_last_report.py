@@ -74,7 +74,6 @@ def inputs(grad=True):
 
 
 @pytest.mark.slow
-@pytest.mark.versions
 def test_cache_hits_in_a_new_process_give_the_same_report_at_todays_lines(tmp_path):
     results = []
     for moved, jobs in ((0, [True]), (10, [True, False])):

@@ -33,7 +33,11 @@ def fake_value(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 
 def emit(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Add a call just before a node, and attribute it to the same source line."""
-    value = fake_value(target, args, kwargs, before.graph)
+    return emit_known(before, fake_value(target, args, kwargs, before.graph), target, *args, **kwargs)
+
+
+def emit_known(before: fx.Node, value: Any, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
+    """As `emit`, for a call whose fake value is at hand. Computing one is most of a pass's time."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({key: before.meta[key] for key in _PROVENANCE if key in before.meta}, val=value)
@@ -166,7 +170,7 @@ def transpose(before: fx.Node, matrix: fx.Node) -> fx.Node:
 def emit_parts(before: fx.Node, target: Callable[..., Any], *args: Any) -> list[fx.Node]:
     """Add a call that returns several tensors, and a node for each."""
     node = emit(before, target, *args)
-    return [emit(before, operator.getitem, node, index) for index in range(len(node.meta["val"]))]
+    return [emit_known(before, part, operator.getitem, node, index) for index, part in enumerate(node.meta["val"])]
 
 
 def _permute(before: fx.Node, node: fx.Node, dims: list[int]) -> fx.Node:

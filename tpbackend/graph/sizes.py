@@ -28,15 +28,19 @@ def _expanded(size: Size) -> Size:
 
 
 def size_of(value: int | torch.SymInt | fx.Node) -> Size:
+    if isinstance(value, int):
+        return value
     return normal(guarded_expression_of(value.meta["val"] if isinstance(value, fx.Node) else value))
 
 
 def shape_of(node: fx.Node) -> tuple[Size, ...]:
-    return tuple(size_of(size) for size in node.meta["val"].shape)
+    return tuple([size if type(size) is int else size_of(size) for size in node.meta["val"].shape])
 
 
 def strides_of(node: fx.Node) -> tuple[Size, ...]:
-    return tuple(normal(unless_empty(size_of(stride))) for stride in node.meta["val"].stride())
+    return tuple(
+        [each if type(each) is int else normal(unless_empty(size_of(each))) for each in node.meta["val"].stride()]
+    )
 
 
 def count_of(node: fx.Node) -> Size:

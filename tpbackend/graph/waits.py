@@ -8,7 +8,7 @@ from torch import fx
 from ..compat.fx import may_write_inputs_later
 from .aliases import base_of, mutates, views_of
 from .collectives import WAIT, WAIT_MANY, Collective
-from .editing import drop_waits, emit, replace
+from .editing import drop_waits, emit, emit_known, replace
 
 aten = torch.ops.aten
 
@@ -81,10 +81,11 @@ def _stand_in_for_sizes(deadline: fx.Node, views: list[fx.Node]) -> set[fx.Node]
 
 def wait_before(deadline: fx.Node, result: fx.Node) -> None:
     """Make the only wait for `result` stand just before `deadline`, with all its views and readers behind it."""
+    known = next((user.meta.get("val") for user in result.users if user.target is WAIT), None)
     drop_waits(result)
     views = views_of(result)[1:]
     stand_ins = _stand_in_for_sizes(deadline, views)
-    wait = emit(deadline, WAIT, result)
+    wait = emit(deadline, WAIT, result) if known is None else emit_known(deadline, known, WAIT, result)
 
     def follows_wait(user: fx.Node) -> bool:
         # An input that is returned or written to must stay itself, for aot_autograd and Inductor to recognise it.
