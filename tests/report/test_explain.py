@@ -45,8 +45,9 @@ def test_layers_that_share_compiled_code_fold_forward_and_backward():
 
 
 def test_layers_of_one_graph_fold_and_may_be_fake():
-    model, x = stack(2, FakeTensorMode())
-    assert outline(explain(model, x)) == fused_outline(2, "Stack.layers.*")
+    model, x = stack(2, mode := FakeTensorMode())
+    with mode:
+        assert outline(explain(model, x)) == fused_outline(2, "Stack.layers.*")
 
 
 @pytest.mark.exhaustive

@@ -11,6 +11,7 @@ import tpbackend
 from tests.report.models import EAGER, compile_layers, fused_outline, outline, stack
 from tests.support.programs import gather, randn
 from tests.support.ranks import Ranks
+from tpbackend.report.sources import Program, Site
 from tpbackend.runtime import journal
 
 
@@ -43,6 +44,13 @@ def test_fallback_at_run_time_is_shown_and_sizes_fold(fake_group):
     assert "saves 3.5 us" in str(report)
 
 
+def test_cached_site_that_cannot_be_placed_in_the_program_is_dropped():
+    programs = [Program(torch.fx.symbolic_trace(function)) for function in (lambda x: x.sin(), lambda x: x.cos())]
+    old, new = Site(file="old.py", line=1), Site(file="new.py", line=2)
+    programs[0].sites = [new]
+    assert [program.present(old, 0, programs[0].digest) for program in programs] == [new, Site()]
+
+
 def _step(cache, source, autograd_cache):
     """Which caches served the graphs, and the report."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
@@ -64,9 +72,9 @@ def _step(cache, source, autograd_cache):
 
 
 PROGRAM = """import torch
-from torch.distributed._functional_collectives import all_gather_tensor_autograd
+c10d = torch.ops._c10d_functional
 def program(x, w):
-    whole = all_gather_tensor_autograd(x, 0, "0")
+    whole = c10d.wait_tensor(c10d.all_gather_into_tensor(x, 1, "0"))
     return whole @ w
 def inputs(grad=True):
     return torch.ones(4, 4, requires_grad=grad), torch.ones(4, 4)

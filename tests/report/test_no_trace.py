@@ -31,6 +31,9 @@ class Restless(nn.Module):
     def forward(self, x, scratch, cache, generator, fail=False):
         with torch.no_grad():
             self.linear.bias.add_(1)
+        self.norm.weight.data = self.norm.weight.data * 2
+        self.norm.bias = nn.Parameter(self.norm.bias.detach() + 1)
+        self.norm.register_forward_hook(lambda *_: None)
         self.steps += 1
         self.total = self.total + 1
         scratch.mul_(2)
@@ -86,6 +89,7 @@ def test_nothing_changes(fake_group, place, fail, options):
     _assert_same(state(), before)
     assert model.linear.weight.grad is gradient
     assert (model.steps, cache.seen, cache.length, source.grad, steps) == (0, [], 0, None, [])
+    assert not model.norm._forward_hooks
     assert random.getstate() == python_randomness
     (x.sum() + model.linear.weight.sum()).backward()  # the input's history and the hook are still there
     assert torch.equal(source.grad, x)

@@ -25,6 +25,7 @@ _KINDS = {
     "reduce": "reduce",
     "scatter": "scatter",
 }
+MODULE_ATTRIBUTES = tuple(vars(torch.nn.Module()))
 _NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 
 
@@ -95,6 +96,19 @@ def memory_of(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share their memory. None for one that has no values."""
     real = not isinstance(tensor, FakeTensor) and not tensor.is_meta and torch._C._has_storage(tensor)
     return tensor.untyped_storage()._cdata if real and tensor.layout is torch.strided else None
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it has values of its own, and is not a view that FSDP moves about."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and memory_of(tensor) is not None
+    return plain and not getattr(tensor, "_fsdp_flattened", False)
+
+
+def registries_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Its dictionaries of buffers, hooks and children, and of parameters unless FSDP swaps those."""
+    names = [name for name in MODULE_ATTRIBUTES if isinstance(vars(module).get(name), dict)]
+    managed = vars(module).get("_is_fsdp_managed_module")
+    return [vars(module)[name] for name in names if not (managed and name == "_parameters")]
 
 
 def fake_mode_of(tensors: Sequence[torch.Tensor]) -> Any:

@@ -77,6 +77,8 @@ def last_report() -> Report:
             branch = sum(other.phase == record.phase for other in compilation.records[:number])
             folder.add_graph(compilation, record, compilation.owner, [(layer, branch) for layer in layers])
     notes = [] if compilations else ["Nothing was compiled with tpbackend in this process."]
+    if len(compilations) == history.MOST_COMPILATIONS:
+        notes.append(f"Only the last {len(compilations)} compilations are covered.")
     notes += [*folder.break_notes(compilations), "Only tpbackend.explain sees the collectives that run outside graphs."]
     return folder.report(journal.events(), notes)
 

@@ -25,6 +25,7 @@ class Cause(NamedTuple):
 class Stack(NamedTuple):
     frames: list[tuple[CodeType, int]]  # from the innermost out, as far as autograd's engine
     module: torch.nn.Module | None  # the innermost that is running
+    under_backward: bool  # this very thread has started a backward
 
     @property
     def site(self) -> Site:
@@ -50,7 +51,7 @@ def live_stack() -> Stack:
         if module is None and dynamo.calls_module(frame.f_code):
             module = dynamo.unwrapped(frame.f_locals["self"])
         frame = frame.f_back
-    return Stack(frames, module)
+    return Stack(frames, module, frame is not None)
 
 
 def _cause(found: dynamo.Break) -> Cause:

@@ -18,7 +18,7 @@ from .records import Record
 from .sources import Program, Site
 
 _PREFIX = "tpbackend record "
-_MOST_COMPILATIONS = 256
+MOST_COMPILATIONS = 256
 _MOST_LAYERS = 4096
 
 
@@ -83,7 +83,7 @@ class _Active(threading.local):
 
 
 _active = _Active()
-_compilations: deque[Compilation] = deque(maxlen=_MOST_COMPILATIONS)
+_compilations: deque[Compilation] = deque(maxlen=MOST_COMPILATIONS)
 
 
 def _collect() -> list[Record]:

@@ -54,7 +54,10 @@ class Rehearsal:
         self._trial = dynamo.Trial(self._compiler_for)
         self._undo = undoing.Undo()
         self._in_graph = _InGraph()
-        self._stacks: dict[int, Stack] = {}  # where each autograd node was made
+        self._thread = threading.get_ident()
+        self._stacks: dict[
+            tuple[int, int], Stack
+        ] = {}  # where each autograd node was made; each thread numbers its own
         self._phase = "forward"
         self.modules: list[nn.Module] = []
         self.backends: set[str] = set()
@@ -95,9 +98,9 @@ class Rehearsal:
         """The live stack, and the stack of the forward call that this one belongs to."""
         live, node = breaks.live_stack(), dispatch.running_autograd_node()
         if node is None or live.module is not None:  # which a backward runs if it recomputes
-            self._stacks.setdefault(dispatch.newest_autograd_node(), live)
+            self._stacks.setdefault(_newest_node(), live)
             return live, live
-        return live, self._stacks.get(node, live)
+        return live, self._stacks.get((threading.get_ident() if live.under_backward else self._thread, node), live)
 
     def _run_graph(
         self, graph: fx.GraphModule, arguments: Sequence[Any], compilation: Compilation, records: list[Record]
@@ -115,7 +118,7 @@ class Rehearsal:
         if self._in_graph.depth:
             return result
         found = dispatch.as_communication(operator, args, kwargs, result)
-        if found or dispatch.newest_autograd_node() not in self._stacks:
+        if found or _newest_node() not in self._stacks:
             live, forward = self._stacks_here()
             if found:
                 what = (found.kind, found.group.group_name, found.group.size(), bytes_of(found.tensors))
@@ -163,6 +166,10 @@ class Rehearsal:
                     shared |= dispatch.number_of(node) < first  # the user's own backward will need it
         self._phase, self.differentiated = "backward", True
         torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs], retain_graph=shared)
+
+
+def _newest_node() -> tuple[int, int]:
+    return threading.get_ident(), dispatch.newest_autograd_node()
 
 
 def _cut_off(tree: Any) -> Any:

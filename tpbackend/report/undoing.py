@@ -16,12 +16,15 @@ from torch import nn
 from ..compat import dispatch
 from ..compat.tracing import tensors_in
 
-_EVERY_MODULES = frozenset(vars(nn.Module()))
-
 
 def _is_pytorchs(value: object) -> bool:
     package = type(value).__module__.partition(".")[0]
     return package == "torch" or (package in sys.stdlib_module_names and package != "types")
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    """Such as DDP, whose attributes must stay in step with state that cannot be put back."""
+    return _is_pytorchs(module) and not type(module).__module__.startswith("torch.nn.modules")
 
 
 def _called_on(function: Any) -> Iterator[Any]:
@@ -44,9 +47,9 @@ def _called_on(function: Any) -> Iterator[Any]:
 
 def _members(value: Any, *, objects: bool) -> Iterable[Any]:
     if isinstance(value, nn.Module):
-        own = [] if _is_pytorchs(value) else [v for name, v in vars(value).items() if name not in _EVERY_MODULES]
-        held = [each for each in own if not callable(each) or isinstance(each, nn.Module)]
-        return [*value.children(), *value.parameters(recurse=False), value._buffers, *held]
+        own = [each for name, each in vars(value).items() if name not in dispatch.MODULE_ATTRIBUTES]
+        held = [] if _is_wrapper(value) else [each for each in own if not callable(each) or isinstance(each, nn.Module)]
+        return [*value.children(), *value.parameters(recurse=False), *dispatch.registries_of(value), *held]
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, list | tuple | deque):
@@ -96,7 +99,9 @@ class Undo(contextlib.ExitStack):
         for value in values:
             if isinstance(value, torch.Tensor):
                 self.keep_gradient(value)
-            elif isinstance(value, nn.Module) and not _is_pytorchs(value):
+                if dispatch.is_ordinary(value):
+                    self.callback(_point_back, value, value.data)
+            elif isinstance(value, nn.Module) and not _is_wrapper(value):
                 self.callback(_refill, vars(value), _contents(vars(value)))
             elif isinstance(value, dict | list | deque):
                 self.callback(_refill, value, _contents(value))
@@ -133,6 +138,16 @@ class Undo(contextlib.ExitStack):
         result = operator(*args, **kwargs)
         self._safe |= set(map(dispatch.memory_of, tensors_in(result))) - set(map(dispatch.memory_of, given))
         return result
+
+
+def _point_back(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """After an assignment to `.data`, or a change of shape in place."""
+    if (dispatch.memory_of(tensor), tensor.shape, tensor.stride()) != (
+        dispatch.memory_of(data),
+        data.shape,
+        data.stride(),
+    ):
+        tensor.data = data
 
 
 def _restore(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
