@@ -44,6 +44,22 @@ def test_layers_that_share_compiled_code_fold_forward_and_backward():
     assert (report.summary, report.notes) == ("12 of 12 collectives fused.", ())
 
 
+def test_compiled_layers_are_found_behind_a_method():
+    class Trainer:
+        def loss(self, x):
+            return {"loss": self.model(x).sum()}
+
+    trainer = Trainer()
+    trainer.model, x = stack(2)
+    compile_layers(trainer.model, options={**EAGER, "passes": {"all_gather_matmul": False}})
+    with torch.no_grad():
+        rows = tpbackend.explain(trainer.loss, x).rows
+    assert [(row.module, row.outcome) for row in rows] == [
+        ("Stack.layers.*.up", "in place"),
+        ("Stack.layers.*.down", "fused"),
+    ]
+
+
 def test_layers_of_one_graph_fold_and_may_be_fake():
     model, x = stack(2, mode := FakeTensorMode())
     with mode:

@@ -247,7 +247,10 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool) -> Refu
     if not (starts := [collective.node for collective in collectives(graph)]):
         return None
     if inductor and (option := inductors_own_scheduling()):
-        return Refusal(f"Inductor's {option} is on, and places the collectives itself")
+        return Refusal(
+            f"Inductor's {option} is on, and places the collectives itself",
+            f"for this pass to place it, switch {option} off",
+        )
     tasks, regular = _tasks_of_nodes(graph), set(filter(_is_regular, starts))
     _keep_barriers(tasks, regular)
     _keep_counts_in_flight(tasks)

@@ -14,12 +14,19 @@ import torch
 from torch import nn
 
 from ..compat import dispatch
+from ..compat.dynamo import is_compiled
 from ..compat.tracing import tensors_in
 
 
 def _is_pytorchs(value: object) -> bool:
     package = type(value).__module__.partition(".")[0]
     return package == "torch" or (package in sys.stdlib_module_names and package != "types")
+
+
+def _is_plain(value: object) -> bool:
+    """An object of the user's or of a library's, with attributes."""
+    special = isinstance(value, torch.Tensor | type) or inspect.ismodule(value) or _is_pytorchs(value)
+    return not special and hasattr(value, "__dict__")
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -41,8 +48,10 @@ def _called_on(function: Any) -> Iterator[Any]:
     for value in values:
         for each in value if isinstance(value, list | tuple) else [value]:
             near = inspect.isfunction(each) and each.__module__ == getattr(function, "__module__", each.__module__)
-            if near or inspect.ismethod(each) or isinstance(each, nn.Module | torch.Tensor):
+            if near or inspect.ismethod(each) or isinstance(each, nn.Module | torch.Tensor) or is_compiled(each):
                 yield each
+            elif _is_plain(each):  # such as a trainer
+                yield from (held for held in vars(each).values() if isinstance(held, nn.Module) or is_compiled(held))
 
 
 def _members(value: Any, *, objects: bool) -> Iterable[Any]:
@@ -56,8 +65,7 @@ def _members(value: Any, *, objects: bool) -> Iterable[Any]:
         return value
     if inspect.isfunction(value) or inspect.ismethod(value) or isinstance(value, functools.partial):
         return _called_on(value)
-    plain = objects and hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | type)
-    return [vars(value)] if plain and not _is_pytorchs(value) and not inspect.ismodule(value) else []
+    return [vars(value)] if objects and _is_plain(value) else []
 
 
 def reached(root: Any, *, objects: bool) -> list[Any]:
