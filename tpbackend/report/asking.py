@@ -37,15 +37,8 @@ def explain(
             folder.add_graph(event.compilation, event.record, owner, [number])
         else:
             site, cause = event.site, event.cause
-            what = (
-                event.phase if rehearsal.differentiated else "inference",
-                event.kind,
-                1,
-                event.group,
-                event.ranks,
-                event.bytes,
-                False,
-            )
+            phase = event.phase if rehearsal.differentiated else "inference"
+            what = (phase, event.kind, 1, event.group, event.ranks, event.bytes, False)
             reason = f"it runs outside any graph, because of {cause.text}" if cause.is_break else cause.text
             outcome = ("outside", (), reason, cause.fix, cause.text if cause.is_break else "")
             folder.add_row(Row(*what, name, site.file, site.line, site.code, *outcome), [number])

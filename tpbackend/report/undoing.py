@@ -150,11 +150,8 @@ class Undo(contextlib.ExitStack):
 
 def _point_back(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """After an assignment to `.data`, or a change of shape in place."""
-    if (dispatch.memory_of(tensor), tensor.shape, tensor.stride()) != (
-        dispatch.memory_of(data),
-        data.shape,
-        data.stride(),
-    ):
+    now, before = ((dispatch.memory_of(each), each.shape, each.stride()) for each in (tensor, data))
+    if now != before:
         tensor.data = data
 
 
