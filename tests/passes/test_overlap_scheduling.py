@@ -20,6 +20,7 @@ from tests.support.programs import (
     scatter,
     start_gather,
     wait,
+    world,
 )
 from tpbackend.backend import configure
 from tpbackend.testing import check_pass, programs
@@ -270,6 +271,22 @@ def test_generated_code_prefetches_within_the_budget(mib, ahead):
     compiled = compile_program(program, codegen="inductor", passes=UNFUSED, overlap_memory_mib=mib)
     _, (order,) = _generated(lambda: compiled(randn(2, 480), [randn(160, 480) for _ in range(4)]))
     assert order.partition("mm")[0].count("gather") == ahead
+
+
+def _route(codegen):
+    def program(x, w):
+        before, chosen = x @ w, x[x[:, 0] > 0]
+        sums = [wait(part) for part in c10d.all_reduce_coalesced([chosen.sum(0), x.exp()], "sum", world())]
+        return before, [part.sin() for part in sums], gather(x).cos(), (chosen @ w).sum(0), w @ w
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        return _short(check(program, randn(6, 4), randn(4, 4), codegen=codegen).operators)
+
+
+@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_coalesced_collectives_are_scheduled_beside_sizes_that_depend_on_data(ranks, codegen):
+    for order in ranks(3).run(_route, codegen):
+        assert order.index("gather") < order.index("wait")
 
 
 def prefetching(layers, dim=0):
