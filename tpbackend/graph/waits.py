@@ -8,7 +8,7 @@ from torch import fx
 from ..compat.fx import may_write_inputs_later
 from .aliases import base_of, mutates, views_of
 from .collectives import WAIT, WAIT_MANY, Collective
-from .editing import drop_waits, emit, emit_known, replace
+from .editing import drop_waits, emit, emit_known, erase_unused, replace
 
 aten = torch.ops.aten
 
@@ -76,6 +76,7 @@ def _stand_in_for_sizes(deadline: fx.Node, views: list[fx.Node]) -> set[fx.Node]
             copies[view] = view.graph.node_copy(view, lambda argument: copies.get(argument, argument))
     for asker in askers:
         asker.update_arg(0, copies[asker.all_input_nodes[0]])
+    erase_unused(copies)  # those that were only asked for their sizes
     return set(copies.values())
 
 
@@ -83,8 +84,8 @@ def wait_before(deadline: fx.Node, result: fx.Node) -> None:
     """Make the only wait for `result` stand just before `deadline`, with all its views and readers behind it."""
     known = next((user.meta.get("val") for user in result.users if user.target is WAIT), None)
     drop_waits(result)
-    views = views_of(result)[1:]
-    stand_ins = _stand_in_for_sizes(deadline, views)
+    stand_ins = _stand_in_for_sizes(deadline, views_of(result)[1:])
+    views = [view for view in views_of(result)[1:] if view not in stand_ins]
     wait = emit(deadline, WAIT, result) if known is None else emit_known(deadline, known, WAIT, result)
 
     def follows_wait(user: fx.Node) -> bool:
