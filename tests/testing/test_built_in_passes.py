@@ -6,11 +6,13 @@ import time
 from collections import Counter
 
 import pytest
+import torch
 
 from tpbackend.plugins import BUILT_IN
-from tpbackend.testing import check_pass, programs
+from tpbackend.testing import Program, check_pass, programs
+from tpbackend.testing.collectives import gather
 
-COUNT, SEED = map(int, os.environ.get("KIT_PROGRAMS", "60,0").split(","))
+COUNT, SEED = map(int, os.environ.get("KIT_PROGRAMS", "80,0").split(","))
 
 # About half of what each rewrites. The margin is for other versions of Hypothesis, which draw other programs.
 FLOORS = {"wait_insertion": 0.25, "all_gather_matmul": 0.2, "collective_inplacing": 0.2}
@@ -46,21 +48,22 @@ def _rounds(dice):
         passes = [name for name in BUILT_IN if dice.random() < 0.7] or list(BUILT_IN)
         ranks = dice.choice([{}] * 8 + [{"ranks": (4,)}, {"ranks": (5, 6, 8)}])
         dynamic = dice.random() < 0.1
-        examples = min(left, 5 if dynamic else 20)
-        yield passes, {**ranks, "gradients": dice.random() < 0.3}, dynamic, examples
+        options = dice.choice([{}, {"kernels": "triton"}, {"kernels": "triton", "fuse": "auto"}])
+        examples = min(left, 8 if dynamic else 40)
+        yield passes, {**ranks, "gradients": dice.random() < 0.3}, dynamic, options, examples
         left -= examples
 
 
 @pytest.mark.slow
 def test_random_subsets_of_the_passes():
     dice, tally, failures = random.Random(SEED), Counter(), []
-    for passes, kind, dynamic, examples in _rounds(dice):
+    for passes, kind, dynamic, options, examples in _rounds(dice):
         try:
             summary = check_pass(
-                passes, programs(**kind), examples=examples, seed=dice.getrandbits(32), dynamic=dynamic
+                passes, programs(**kind), examples=examples, seed=dice.getrandbits(32), dynamic=dynamic, options=options
             )
         except AssertionError as error:
-            failures.append(f"{dynamic=}, {error}")
+            failures.append(f"{dynamic=}, {options=}, {error}")
             print(failures[-1], flush=True)
             continue
         tally.update(summary.by_pass, programs=summary.programs, rewritten=summary.rewritten)
@@ -68,3 +71,12 @@ def test_random_subsets_of_the_passes():
         print(dict(tally), flush=True)
     assert not failures, "\n\n".join(failures)
     assert tally["rewritten"] > COUNT / 3
+
+
+@pytest.mark.slow
+def test_view_that_stands_in_for_sizes_is_not_copied_again():
+    def inputs():
+        return [torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 5, requires_grad=True)]
+
+    program = Program(lambda x, w: gather(x) @ w, inputs)
+    assert check_pass("wait_insertion", program, dynamic=True, options={"codegen": "inductor"}).rewritten == 1

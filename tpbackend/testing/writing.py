@@ -323,6 +323,16 @@ class _Writer:
         x = self.products(motif._replace(detour=motif.detour[1:]))
         self.detour(self.let(self.gather(x).on(x)), motif.detour[:1])
 
+    def reduce_then_norm(self, motif: Motif) -> None:
+        """The end of a row-parallel layer. The large epsilon keeps a row of zeros from magnifying gradients."""
+        x = self.products(motif._replace(detour=[]))
+        x = self.let(self.reduction(x)._replace(name="reduce", dim=None).on(x))
+        x = self.detour(self.let(f"{x} + {self.operand(self.shape(x), x)}"), motif.detour[:1])
+        weight = self.operand(self.shape(x)[-1:], x)
+        scale = f"torch.rsqrt({x}.float().pow(2).mean({self.pick([-1, -1, -1, 0])}, keepdim=True) + 0.5)"
+        by_hand = f"{weight} * ({x}.float() * {scale}).to({x}.dtype)"
+        self.let(self.pick([f"F.rms_norm({x}, {x}.shape[-1:], {weight}, 0.5)", by_hand]))
+
     def add_reductions(self, motif: Motif) -> None:
         x = self.products(Motif(b"", motif.first, [], [])) if self.chance(0.5) else self.value()
         call = self.reduction(x)
@@ -336,7 +346,8 @@ class _Writer:
 
     def program(self, motifs: Sequence[Motif]) -> Drawn | None:
         kinds = [self.lone_collectives, self.gather_then_multiply, self.multiply_then_reduce]
-        kinds = [kind for kind in kinds for _ in range(3)] + [self.multiply_then_gather] + [self.add_reductions] * 2
+        kinds = [kind for kind in kinds for _ in range(3)]
+        kinds += [self.multiply_then_gather, self.add_reductions, self.add_reductions, self.reduce_then_norm]
         # Hypothesis fails to drop an element from a list of the greatest length, but it can zero one.
         for motif in [motif for motif in motifs if any(motif.dice)] or motifs[:1]:
             if len(self.lines) < _LONG_ENOUGH:
