@@ -56,6 +56,7 @@ test_values_stay_the_same()
 PAGES = {
     "getting-started.md": (frameworks, GETTING_STARTED),
     "writing-a-pass.md": (None, WRITING_A_PASS),
+    "testing.md": (None, "test_on_random_programs(); test_before_the_fusions()"),
     "report.md": (sharded_model, "assert [each.outcome for each in report.rows] == ['fused'] * 4"),
     "options.md": (sharded_model, "model(x); assert [each.outcome for each in decisions()] == ['fused', 'fused']"),
 }
@@ -89,6 +90,13 @@ def test_code_of_the_page_runs(page, tmp_path, monkeypatch):
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_testing_page_runs_on_real_ranks(tmp_path, monkeypatch):
+    save_files("testing.md", tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    __import__("test_on_ranks").test_on_real_ranks()
 
 
 @pytest.mark.exhaustive
