@@ -48,11 +48,20 @@ class Merger:
         at.replace_input_with(self.into.inputs[0], laid_out_like(at, total, self.into.inputs[0]))
         at.meta[_STANDS_FOR] = sum(stands_for(term.collective) for term in self.terms)
         for term in self.terms[:-1]:
-            (add,) = term.path[-1].users
-            (rest,) = (operand for operand in add.all_input_nodes if operand is not term.path[-1])
-            # Only the outermost add has readers that may rely on its strides.
-            replace(add, laid_out_like(add, rest, add) if _outermost(add) is add else rest)
+            _drop_from_sum(term.path[-1])
             erase_unused(term.path)
+
+
+def _drop_from_sum(term: fx.Node) -> None:
+    """Only the outermost add has readers that may rely on its strides, but each add takes them from its operands."""
+    (add,) = term.users
+    (rest,) = (operand for operand in add.all_input_nodes if operand is not term)
+    outermost = _outermost(add)
+    while add is not outermost:
+        (reader,) = add.users
+        replace(add, rest)
+        add, rest = reader, emit(reader, aten.add.Tensor, *reader.args)
+    replace(add, laid_out_like(add, rest, add))
 
 
 def stands_for(collective: Collective) -> int:
