@@ -10,13 +10,13 @@ import torch
 
 from tpbackend.plugins import BUILT_IN
 from tpbackend.testing import Program, check_pass, programs
-from tpbackend.testing.collectives import gather
+from tpbackend.testing.collectives import gather, reduce
 
 COUNT, SEED = map(int, os.environ.get("KIT_PROGRAMS", "80,0").split(","))
 
 # About half of what each rewrites. The margin is for other versions of Hypothesis, which draw other programs.
-FLOORS = {"wait_insertion": 0.25, "all_gather_matmul": 0.2, "collective_inplacing": 0.2}
-LEAST = 0.03
+FLOORS = {"wait_insertion": 0.3, "all_gather_matmul": 0.1, "overlap_scheduling": 0.2, "collective_inplacing": 0.25}
+LEAST = 0.05
 
 
 @pytest.mark.versions
@@ -80,3 +80,11 @@ def test_view_that_stands_in_for_sizes_is_not_copied_again():
 
     program = Program(lambda x, w: gather(x) @ w, inputs)
     assert check_pass("wait_insertion", program, dynamic=True, options={"codegen": "inductor"}).rewritten == 1
+
+
+def test_merged_sum_keeps_the_strides_that_a_view_relies_on():
+    def function(a, b, c, d):
+        return (reduce(a) + reduce(b).T + reduce(c) + reduce(d)).view(-1)
+
+    program = Program(function, lambda: [torch.randn(3, 3) for _ in range(4)])
+    assert check_pass("merge_collectives", program).rewritten == 1

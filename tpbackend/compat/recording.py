@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._logging._internal import trace_log
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -66,6 +67,16 @@ def each_tensor(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
         parts = [each_tensor(function, part) for part in tree]
         return parts if isinstance(tree, list) else tuple(parts)
     return {key: each_tensor(function, part) for key, part in tree.items()} if isinstance(tree, dict) else tree
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Keep graphs out of the trace that tlparse reads. pytest listens to it too, and printing them is slow."""
+    handlers, trace_log.handlers = trace_log.handlers, []
+    try:
+        yield
+    finally:
+        trace_log.handlers = handlers
 
 
 @functools.cache

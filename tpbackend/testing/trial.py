@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.recording import copy_of, record
+from ..compat.recording import copy_of, record, untraced
 from ..compat.simulated_groups import World, simulated_world
 from ..context import Context, Ledger
 from ..graph.aliases import mutates
@@ -72,7 +72,7 @@ class Trial:
 
     def run(self) -> None:
         """Raises a `Fault` if the passes are to blame, and any other error if the program is."""
-        with simulated_world(self.program.ranks) as world, torch.random.fork_rng([]), one_thread():
+        with simulated_world(self.program.ranks) as world, torch.random.fork_rng([]), one_thread(), untraced():
             inputs = []
             for rank in range(world.size):
                 world.become(rank)
