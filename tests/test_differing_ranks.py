@@ -11,7 +11,10 @@ from torch._dynamo.utils import counters
 
 import tpbackend
 from tests.support.programs import assert_equal, c10d, calls_of, compile_program, meeting_after_compiling, randn, wait
+from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_REDUCE, UNREAD_ALL_GATHER
 from tpbackend.pipeline import Pipeline
+from tpbackend.runtime import routes
+from tpbackend.runtime.board import polls
 from tpbackend.runtime.faults import PeerError
 
 KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
@@ -60,6 +63,34 @@ def test_results_that_some_or_all_ranks_leave_unread(ranks, where, kernels, read
 @pytest.mark.versions
 def test_result_that_one_rank_leaves_unread_under_inductor(ranks):
     assert ranks(2).run(_leave_unread, [0], "aten", "inductor") == [(6, 1), (5, 1)]
+
+
+def _go_on_past_an_unread_gather(kernels):
+    name, x, w = dist.new_group().group_name, randn(6, 8), randn(8, 8)
+
+    def reduce():
+        return MATMUL_ALL_REDUCE([x], [w], [], x.dtype, False, False, "sum", kernels, 20.0, 2, name)
+
+    def late_polls(timeout_s):
+        """Rank 0's first look finds that rank 1 has both posted its plain gather and announced its next call."""
+        time.sleep(1)
+        return (waited + 1 for waited in polls(timeout_s))
+
+    reduce()
+    if dist.get_rank():
+        UNREAD_ALL_GATHER(x, 2, name)
+        gathered = c10d.all_gather_into_tensor(x, 2, name)
+    else:
+        with mock.patch.object(routes, "polls", late_polls):
+            arguments = (x[None], [w], [], x.dtype, False, "G @ W", True, "", kernels, 20.0, 2, name)
+            _, gathered = ALL_GATHER_MATMUL(*arguments, site="here")
+    results = [*reduce(), wait(gathered)]
+    assert_equal(results, [wait(c10d.all_reduce(x @ w, "sum", name)), wait(c10d.all_gather_into_tensor(x, 2, name))])
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_call_that_follows_an_unread_gather_is_not_taken_for_that_gather(ranks, kernels):
+    ranks(2).run(_go_on_past_an_unread_gather, kernels)
 
 
 def _leave_a_rearranged_gather_unread():

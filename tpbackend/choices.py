@@ -28,7 +28,8 @@ def label_calls(graph: fx.Graph, options: Options, ledger: Ledger) -> None:
 
 
 def _estimate(call: fx.Node, label: str, kernels: str) -> str:
-    lefts, weights, _, dtype, _, form, *rest = arguments = fx.map_arg(call.args, lambda node: node.meta["val"])
+    arguments: Any = fx.map_arg(call.args, lambda node: node.meta["val"])
+    lefts, weights, _, dtype, _, form, *rest = arguments
     tensors: list[Any] = [*(lefts if isinstance(lefts, list) else [lefts]), *weights]
     if any(isinstance(size, torch.SymInt) for size in (*rest, *(size for each in tensors for size in each.shape))):
         return "chosen for each call, from its sizes"
@@ -39,7 +40,7 @@ def _estimate(call: fx.Node, label: str, kernels: str) -> str:
         work = work_of(lefts, weights, form, ranks)
     else:
         shape, depths = (lefts[0].shape[:-1].numel(), weights[0].shape[1]), tuple([left.shape[-1] for left in lefts])
-        merged = call.kwargs.get("merged", 1)
+        merged: Any = call.kwargs.get("merged", 1)
         work = product_work(KINDS[call.target], ranks, merged, shape, depths, lefts[0].itemsize, dtype)
     # Which link the ranks have, they find out only as they run.
     defaults = [rates.CPU] if algorithm is Algorithm.HOST else [rates.NVLINK, rates.PCIE]

@@ -238,7 +238,7 @@ def exchange_packets(
         result = _swap(post, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), rank, mirrored)
     else:
         if way != SCATTER:
-            sent = _repeated(sent[0], ranks)
+            sent = _repeated(sent[0], ranks)  # type: ignore[misc]
         received = _swap(post, row * words + columns, mask & (columns < words), sent, rank, mirrored)
         result = received if way == GATHER else (_summed(received, divisor, dtype),)
 

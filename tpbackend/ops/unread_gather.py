@@ -3,14 +3,14 @@
 import torch
 
 from ..compat import distributed
-from ..runtime import loopback, routes
+from ..runtime import groups, loopback
 from .library import define
 
 
 def _run(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     resolved = distributed.resolve_group(group)
     if not (distributed.why_custom(resolved) or loopback.serves(resolved)):
-        routes.post_plain_gather(resolved, shard.nbytes)
+        groups.post_plain_gather(resolved, shard.nbytes)
     return _fake(shard, ranks, group)
 
 

@@ -25,7 +25,7 @@ class Board:
         self.tokens = {self.rank: self.token}
         self.rounds = 0
         self.failure: str | None = None
-        self.plain_gathers: list[tuple[int, int]] = []  # see `routes`
+        self.plain_gathers: list[tuple[int, int, int]] = []  # see `routes`
         self.left: list[str] = []  # see `diagnosis`
         self._greeted: set[str] = set()
 

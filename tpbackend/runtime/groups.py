@@ -140,8 +140,12 @@ def _fuses_at(holdings: _Holdings, agreement: Agreement, site: str, shard_bytes:
         blind = loopback.serves(agreement.group) or any(workspace.in_graphs() for workspace in holdings.workspaces)
         holdings.fused_at[site] = blind or routes.peers_fuse(agreement, holdings.calls + 1, shard_bytes, announced)
     if not holdings.fused_at[site]:
-        routes.post_plain_gather(agreement.group, shard_bytes)
+        post_plain_gather(agreement.group, shard_bytes)
     return holdings.fused_at[site]
+
+
+def post_plain_gather(group: dist.ProcessGroup, shard_bytes: int) -> None:
+    routes.post_plain_gather(group, shard_bytes, _holdings[group].calls if group in _holdings else 0)
 
 
 def _round_up(size: int, least_step: int) -> int:

@@ -17,10 +17,10 @@ _REMEMBERED = 64  # a GPU's host may start several gathers before a slow peer lo
 _PEEK_AFTER_S = 0.005
 
 
-def post_plain_gather(group: dist.ProcessGroup, shard_bytes: int) -> None:
-    """Call this just before starting the collective."""
-    board = board_of(group)
-    board.plain_gathers = [*board.plain_gathers[1 - _REMEMBERED :], (collectives_started(group), shard_bytes)]
+def post_plain_gather(group: dist.ProcessGroup, shard_bytes: int, fused_calls: int) -> None:
+    """Call this just before starting the collective, with the number of the group's fused calls so far."""
+    board, gather = board_of(group), (collectives_started(group), shard_bytes, fused_calls)
+    board.plain_gathers = [*board.plain_gathers[1 - _REMEMBERED :], gather]
     board.post("plain gathers", board.plain_gathers)
 
 
@@ -40,16 +40,20 @@ def peers_fuse(agreement: Agreement, number: int, shard_bytes: int, announced: C
             count >= number and (before > last_plain or before < 0) for count, before in board.read("arrived", peer)
         )
 
+    def runs_it_plainly(peer: int) -> bool:
+        """A peer whose host has run ahead, past this fused call, is at another gather."""
+        gathers = [gather for note in board.read("plain gathers", peer) for gather in note]
+        return any(place == [started, shard_bytes] and fused_calls < number for *place, fused_calls in gathers)
+
     with agreement.in_step():
         post_arrival(agreement.group, number)
         missing = board.peers
         for waited in polls(agreement.timeout_s):
             here = announced() if waited > _PEEK_AFTER_S else ()
-            missing = [peer for peer in missing if not (peer in here or arrived(peer))]
+            asked, missing = missing, [peer for peer in missing if not (peer in here or arrived(peer))]
+            # A peer that has not waited for its plain gather may have announced its next call. So this comes second.
+            if started >= 0 and any(map(runs_it_plainly, asked)):
+                return False
             if not missing:
                 return True
-            if started >= 0 and any(
-                [started, shard_bytes] in plain for peer in missing for plain in board.read("plain gathers", peer)
-            ):
-                return False
         raise agreement.absence(missing, "make the call")
