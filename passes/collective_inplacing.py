@@ -45,11 +45,11 @@ def _refuse(collective: Collective, context: Context) -> Refusal | None:
     if collective.configured:
         return Refusal("it has a config for its backend", "to run it in place, call it without a config")
     if collective.kind is Kind.ALL_GATHER:
-        return (
-            None
-            if has_known_size(collective.node)
-            else Refusal("its size is known only at run time", "to run it in place, pad it to a known size")
-        )
+        if collective.has_custom_group:  # c10d would look for a backend, and pass the group's own methods by
+            return Refusal("its group cannot gather into a given buffer", "use a group that torch.distributed makes")
+        if not has_known_size(collective.node):
+            return Refusal("its size is known only at run time", "to run it in place, pad it to a known size")
+        return None
     if len(set(collective.inputs)) < len(collective.inputs):
         return Refusal("it is given the same tensor twice", "to run it in place, pass each tensor once")
     for source in collective.inputs:

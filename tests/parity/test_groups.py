@@ -107,6 +107,9 @@ def _assert_doubling(group):
     x, w = randn(3, 4), randn(4, 4)
     compare(lambda x, w: through(group, x, w), x, w, timeout_s=5)
     assert_same(through(group, x, w), 9 * ((x @ w).relu() @ w).relu() @ w)
+    unfused = dict.fromkeys(["all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"], False)
+    torch.compiler.reset()
+    assert_same(compile_program(through, passes=unfused)(group, x, w), through(group, x, w))
 
 
 @pytest.mark.versions

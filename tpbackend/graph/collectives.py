@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from ..compat.distributed import c10d, group_name
+from ..compat.distributed import c10d, group_name, resolve_group, why_custom
 from ..compat.fx import argument
 
 WAIT = c10d.wait_tensor.default
@@ -49,6 +49,15 @@ class Collective:
     def group(self) -> str | None:
         """The process group's name, unless it is known only at run time."""
         return group_name(argument(self.node, "group_name"))
+
+    @property
+    def has_custom_group(self) -> bool:
+        """Whether its group is known not to be one of torch.distributed's own, as one written in Python is not."""
+        try:
+            group = resolve_group(self.group) if self.group else None
+        except (RuntimeError, ValueError):  # it is made later
+            return False
+        return group is not None and not getattr(group, "simulated", False) and why_custom(group) is not None
 
     @property
     def ranks(self) -> int | None:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.distributed import resolve_group, why_custom
 from ..compat.fx import CASTS, argument
 from .aliases import mutates
 from .chains import keeps_order, moves_elements, operands
@@ -79,7 +78,7 @@ def mergers(graph: fx.Graph) -> list[Merger]:
     for collective in collectives(graph, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER):
         source = collective.inputs[0]
         linear = collective.reduction in ("sum", "avg") and source.meta["val"].is_floating_point()
-        if not linear or mutates(collective.node) or collective.configured or not _can_confirm(collective.group):
+        if not linear or mutates(collective.node) or collective.configured or not _can_confirm(collective):
             continue
         path = [collective.node]
         while (reader := _only_reader(path[-1])) and _is_linear(reader) and operands(reader) == path[-1:]:
@@ -94,14 +93,9 @@ def mergers(graph: fx.Graph) -> list[Merger]:
     ]
 
 
-def _can_confirm(group: str | None) -> bool:
+def _can_confirm(collective: Collective) -> bool:
     """Whether its ranks can check, as they run, that all have merged alike."""
-    try:
-        if group is None:
-            return False
-        return getattr(resolved := resolve_group(group), "simulated", False) or why_custom(resolved) is None
-    except (RuntimeError, ValueError):  # it is made later
-        return True
+    return collective.group is not None and not collective.has_custom_group
 
 
 def _only_reader(node: fx.Node) -> fx.Node | None:
