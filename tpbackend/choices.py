@@ -37,7 +37,7 @@ def _estimate(call: fx.Node, label: str, kernels: str) -> str:
     if (algorithm := choose(kernels, tensors[0].device, ranks)) is Algorithm.PLAIN:
         return ""
     if call.target is ALL_GATHER_MATMUL:
-        work = work_of(lefts, weights, form, ranks)
+        work = work_of(lefts, weights, form, ranks, recipe=rest[1])
     else:
         shape, depths = (lefts[0].shape[:-1].numel(), weights[0].shape[1]), tuple([left.shape[-1] for left in lefts])
         merged: Any = call.kwargs.get("merged", 1)

@@ -101,17 +101,17 @@ def test_calls_finish_while_other_kernels_hold_most_sms(ranks):
     assert ranks(2, "cuda").run(_beside_other_kernels, timeout=100) == [(0, 0)] * 2
 
 
-def _replay(replays):
+def _replay(replays, path):
     """Three calls on two streams in a graph. Rank 1 captures again once the workspace has grown."""
     group, side = dist.new_group(), torch.cuda.Stream()
     lefts, weight = (each.clone() for each in exact.operands(0, 64, 64, 2))
 
     def calls():
         side.wait_stream(torch.cuda.current_stream())
-        first = exact.run(exact.OPERATORS[0], lefts, weight, group=group)
+        first = exact.run(exact.OPERATORS[0], lefts, weight, group=group, path=path)
         with torch.cuda.stream(side), mock.patch.object(tuning, "uses_copy_engine", return_value=True):
-            second = exact.run(exact.OPERATORS[1], lefts, weight, group=group)
-        third = exact.run(exact.OPERATORS[2], lefts, weight, group=group)
+            second = exact.run(exact.OPERATORS[1], lefts, weight, group=group, path=path)
+        third = exact.run(exact.OPERATORS[2], lefts, weight, group=group, path=path)
         torch.cuda.current_stream().wait_stream(side)
         return first, second, third
 
@@ -126,22 +126,23 @@ def _replay(replays):
         for operator, result in zip(exact.OPERATORS, results, strict=False):
             wrong += (result != exact.expected(operator, lefts, weight)).sum()
         if seed % 50 == 0:
-            wrong += exact.errors(
-                exact.OPERATORS[2], seed, *((2048, 1024) if seed == replays // 2 else ()), group=group
-            )
+            larger = (120, 1024) if path == "low latency" else (2048, 1024)
+            sizes = larger if seed == replays // 2 else ()
+            wrong += exact.errors(exact.OPERATORS[2], seed, *sizes, group=group, path=path)
     return int(wrong)
 
 
 @pytest.mark.gpu
-def test_captured_calls_replay_among_eager_ones_and_after_the_workspace_has_grown(ranks):
-    assert ranks(2, "cuda").run(_replay, 1000) == [0, 0]
+@pytest.mark.parametrize("path", ["overlapped", "low latency"])
+def test_captured_calls_replay_among_eager_ones_and_after_the_workspace_has_grown(ranks, path):
+    assert ranks(2, "cuda").run(_replay, 1000, path) == [0, 0]
 
 
-def _reduce_overhead(replays):
+def _reduce_overhead(replays, fuse):
     def program(x, weight):
         return gather(x) @ weight, scatter(x @ weight), reduce(x @ (weight + 0))
 
-    options = {"mode": "reduce-overhead", "strict": True, "timeout_s": 100}
+    options = {"mode": "reduce-overhead", "strict": True, "timeout_s": 100, "fuse": fuse}
     compiled, wrong = torch.compile(program, backend="tpbackend", options=options, dynamic=False), 0
     for seed in range(replays):
         lefts, weight = (each.clone() for each in exact.operands(seed, 64, 64, 2))
@@ -154,9 +155,10 @@ def _reduce_overhead(replays):
 
 
 @pytest.mark.gpu
-def test_reduce_overhead_replays_the_fused_operators(ranks):
+@pytest.mark.parametrize("fuse", ["auto", "always"])
+def test_reduce_overhead_replays_the_fused_operators(ranks, fuse):
     ranks(2, "cuda").close()  # so that the workspace is first made while PyTorch warms the graph up
-    assert ranks(2, "cuda").run(_reduce_overhead, 1000) == [(0, [])] * 2
+    assert ranks(2, "cuda").run(_reduce_overhead, 1000, fuse) == [(0, [])] * 2
 
 
 def _after_a_subgroup():

@@ -129,15 +129,15 @@ def test_rank_that_dies_in_the_rendezvous_is_named(capfd):
     assert "the exchange of memory handles took longer than 5 s; rank 1 died" in capfd.readouterr().err
 
 
-def _trap(operator, trouble):
+def _trap(operator, trouble, path):
     """On the copy engine, whose streams also wait."""
     with mock.patch.object(tuning, "uses_copy_engine", return_value=trouble == "killed"):
-        exact.errors(operator).item()
+        exact.errors(operator, path=path).item()
         dist.barrier()
         if dist.get_rank() == 1 and trouble == "killed":
             _die()
         given = exact.operands(0, 4 + dist.get_rank(), 8, 2)
-        result = exact.run(operator, *given, timeout_s=1.0 if trouble == "killed" else 100.0)
+        result = exact.run(operator, *given, timeout_s=1.0 if trouble == "killed" else 100.0, path=path)
         for read in (result.cpu, torch.cuda.synchronize):
             with pytest.raises(RuntimeError, match="CUDA error"):
                 read()
@@ -152,9 +152,10 @@ def _trap(operator, trouble):
         ("all_gather_matmul", "another shape", "rank 1 is in all_gather_matmul of [1, 10, 16]"),
     ],
 )
-def test_gpu_kernel_traps_and_the_watchdog_says_why(capfd, operator, trouble, cause):
+@pytest.mark.parametrize("path", ["overlapped", "low latency"])
+def test_gpu_kernel_traps_and_the_watchdog_says_why(capfd, operator, trouble, cause, path):
     with Ranks(2, "cuda") as pool:
-        pool.run(_trap, operator, trouble, dying=[1] * (trouble == "killed"))
+        pool.run(_trap, operator, trouble, path, dying=[1] * (trouble == "killed"))
     printed = capfd.readouterr().err
     assert f"tpbackend: {operator}" in printed
     assert cause in printed

@@ -124,7 +124,7 @@ def test_nothing_grows_over_ten_thousand_steps(ranks):
 @pytest.mark.gpu
 def test_nothing_grows_on_the_gpu_over_ten_thousand_steps(fake_group):
     x, w = torch.ones(8, 16, device="cuda"), torch.ones(16, 16, device="cuda")
-    step, samples = compile_program(lambda x, w: scatter(gather(x) @ w @ w.T)), []
+    step, samples = compile_program(lambda x, w: scatter(gather(x) @ w @ w.T), fuse="always"), []
     with mock.patch(f"{__name__}.device", return_value=x.device):
         for count in (100, 10_000):
             for _ in range(count):

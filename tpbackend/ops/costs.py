@@ -25,7 +25,7 @@ class Work(NamedTuple):
     ranks: int
     message_bytes: int  # a shard, or a rank's share of a product
     row_bytes: int  # of what is sent
-    merged: bool  # a plain collective would need a check before it
+    altered: bool  # a pass has changed what is sent, and a plain collective cannot tell if a peer's has not
     rows: int  # this rank multiplies `[rows, depth]` by `[depth, width]` for each depth and width
     depths: tuple[int, ...]
     widths: tuple[int, ...]
@@ -102,7 +102,7 @@ class Choice(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def choose_path(work: Work, rates: Rates) -> Choice:
     times, common = _times(work, rates), _times(_narrow(work), rates)
-    if work.merged:
+    if work.altered:
         del common[Path.PLAIN]
     path = min(common, key=common.__getitem__)
     if path in _IN_WORKSPACE:

@@ -35,11 +35,11 @@ def _term(form: str, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torc
     return (weight, gathered) if form == "W @ G" else (gathered.T if form == "G.T @ W" else gathered, weight)
 
 
-def work_of(shard: torch.Tensor, weights: list[torch.Tensor], form: str, ranks: int) -> Work:
+def work_of(shard: torch.Tensor, weights: list[torch.Tensor], form: str, ranks: int, recipe: str = "") -> Work:
     (outer, inner, k), side = shard.shape, 0 if form == "W @ G" else 1
     rows, depth = (outer * ranks * inner, k) if form == "G @ W" else (k, outer * ranks * inner)
-    sent = (outer * inner * k * shard.itemsize, k * shard.itemsize)
-    return Work("gather", ranks, *sent, False, rows, (depth,), tuple([w.shape[side] for w in weights]), shard.itemsize)
+    sent = (outer * inner * k * shard.itemsize, k * shard.itemsize, bool(recipe))
+    return Work("gather", ranks, *sent, rows, (depth,), tuple([w.shape[side] for w in weights]), shard.itemsize)
 
 
 def _plainly(shard: torch.Tensor, ranks: int, group: str, layout: Layout) -> torch.Tensor:
@@ -97,7 +97,7 @@ def _run(
     settings = (call, timeout_s, (site, shard.nbytes) if site else None)
     (outer, inner, k), device = shard.shape, shard.device
     algorithm = choose(kernels, device, ranks) if shard.numel() else Algorithm.PLAIN
-    match route(algorithm, path, lambda: work_of(shard, weights, form, ranks), group, device, *settings):
+    match route(algorithm, path, lambda: work_of(shard, weights, form, ranks, recipe), group, device, *settings):
         case Path.PLAIN:
             pass
         case _ if algorithm is Algorithm.HOST:

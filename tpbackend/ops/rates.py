@@ -48,7 +48,16 @@ def from_text(text: str) -> Rates:
     return Rates("by the profile", device, int(multiprocessors), teraflops, memory, lines)
 
 
-_GUESS = ((12.0, 450.0, 20.0, 450.0), (10.0, 450.0, 10.0, 450.0), (10.0, 450.0, 10.0, 450.0), (4.0, 225.0, 4.0, 225.0))
-NVLINK = Rates("over NVLink", "cuda", 132, 680.0, 2800.0, _GUESS * 3)
-PCIE = Rates("over PCIe", "cuda", 132, 680.0, 2800.0, _GUESS * 3)
+def _h100(name: str, gb_per_s: float, *latencies: tuple[tuple[float, float], tuple[float, float], float]) -> Rates:
+    """For each kind: the plain collective's latencies, small and large, the workspace's, and that of packets."""
+    lines: list[Lines] = []
+    for plain, workspace, packets in latencies:
+        lines += [(small, gb_per_s, large, gb_per_s) for small, large in (plain, workspace, workspace)]
+        lines.append((packets, gb_per_s / 2) * 2)  # half of a packet is its tags
+    return Rates(name, "cuda", 132, 680.0, 2800.0, tuple(lines))
+
+
+# docs/cost-model.md says where each number comes from.
+NVLINK = _h100("over NVLink", 450, ((10, 20), (10, 11), 4), ((10, 20), (10, 13), 4), ((15, 25), (10, 21), 4))
+PCIE = _h100("over PCIe", 44, ((10, 20), (37, 37), 6), ((10, 20), (37, 37), 6), ((15, 40), (74, 74), 8))
 CPU = Rates("on CPU", "cpu", 1, 0.1, 10.0, ((300.0, 1.0, 300.0, 1.0), (100.0, 3.0, 100.0, 3.0)) * 3)

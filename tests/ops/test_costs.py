@@ -1,0 +1,69 @@
+"""The cost model's choices, and that ranks reach the same."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpbackend.benchmarks.shapes import LLAMA_8B, LLAMA_70B
+from tpbackend.ops.costs import Work, choose_path
+from tpbackend.ops.rates import CPU, KINDS, NVLINK, PCIE, Path, from_text
+
+ON_THE_WIRE = {Path.OVERLAPPED: Path.SERIAL}
+SIZES = st.lists(st.integers(0, 15).map(lambda power: 3**power >> power) | st.just(0), min_size=1, max_size=3).map(
+    tuple
+)
+
+
+def layers(tokens):
+    for model in (LLAMA_8B, LLAMA_70B):
+        for shape in model.shapes(tokens, 8):
+            for kind in ["gather"] if shape.kind == "gather" else ["scatter", "all_reduce"]:
+                row_bytes = 2 * model.hidden
+                yield Work(kind, 8, tokens * row_bytes // 8, row_bytes, False, tokens, shape.depths, shape.widths, 2)
+
+
+@pytest.mark.parametrize(
+    ("rates", "tokens", "path"),
+    [
+        (NVLINK, 8, Path.PACKETS),
+        (NVLINK, 2048, Path.OVERLAPPED),
+        (NVLINK, 32768, Path.OVERLAPPED),
+        (PCIE, 128, Path.PLAIN),
+        (PCIE, 8192, Path.OVERLAPPED),
+    ],
+)
+def test_llama_layers_take_the_path_that_suits_their_size(rates, tokens, path):
+    assert {choose_path(work, rates).path for work in layers(tokens)} == {path}
+
+
+def test_decoding_steps_of_the_8b_model_take_the_low_latency_path():
+    works = [work for tokens in (1, 16, 64) for work in layers(tokens) if work.kind == "all_reduce"]
+    works = [work for work in works if work.widths == (LLAMA_8B.hidden,)]
+    assert [choose_path(work, NVLINK).path for work in works] == [Path.PACKETS] * 6
+
+
+@given(st.sampled_from([NVLINK, PCIE, CPU]), st.sampled_from(KINDS), st.data())
+def test_ranks_with_any_matmuls_of_their_own_send_in_the_same_way(rates, kind, data):
+    ranks, rows = data.draw(st.integers(2, 8)), 1 << data.draw(st.integers(0, 12))
+    row_bytes, altered = data.draw(st.sampled_from([1, 14, 512, 8192])), data.draw(st.booleans())
+    paths = set()
+    for _ in range(4):
+        own = (rows * ranks, data.draw(SIZES), data.draw(SIZES), data.draw(st.sampled_from([1, 2, 4])))
+        path = choose_path(Work(kind, ranks, rows * row_bytes, row_bytes, altered, *own), rates).path
+        paths.add(ON_THE_WIRE.get(path, path))
+    (path,) = paths
+    assert path in rates.paths
+    assert not (altered and path is Path.PLAIN)
+    assert not (row_bytes % 8 and path is Path.PACKETS)
+
+
+def test_estimate_shows_the_time_of_each_path():
+    work = Work("gather", 8, 44_000, 8000, False, 44, (4000,), (100,), 2)
+    # 308 kB cross the link in 7 µs, and the matmul takes 3.4.
+    assert choose_path(work, PCIE).estimate.startswith("plain, about 20 µs over PCIe (serial 47, overlapped ")
+    assert choose_path(work, PCIE).estimate.endswith(", low latency 23)")
+
+
+@pytest.mark.parametrize("rates", [NVLINK, PCIE, CPU], ids=lambda rates: rates.name)
+def test_rates_survive_their_text(rates):
+    assert from_text(str(rates))[1:] == rates[1:]
