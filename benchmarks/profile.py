@@ -19,13 +19,13 @@ from .shapes import LLAMA_8B
 _GB_PER_S = np.geomspace(0.01, 10_000, 2000)  # among which a line's rate is sought
 
 
-def _line(rows: list[Row], path: rates.Path, device: Rates) -> tuple[float, float]:
+def _line(rows: list[Row], path: rates.Path, device: Rates, most_gb_per_s: float = np.inf) -> tuple[float, float]:
     """The latency and rate with the least squares of relative errors."""
     works, times = [row["work"] for row in rows], np.array([row["us"][path] for row in rows])
     overlaps = path is rates.Path.OVERLAPPED
     matmuls = [costs.kernel_us(row["work"], device) if overlaps else row["us"]["matmul"] for row in rows]
     fits = []
-    for rate in _GB_PER_S:
+    for rate in np.minimum(_GB_PER_S, most_gb_per_s):
         rest = times - [costs.busy_us(work, path, rate, us) for work, us in zip(works, matmuls, strict=True)]
         latency = max(np.average(rest, weights=times**-2), 0)
         fits.append((np.sum(((rest - latency) / times) ** 2), latency, rate))
@@ -40,7 +40,9 @@ def fit(rows: list[Row], device: Rates) -> Rates:
         for path in device.paths:
             taken = [row for row in rows if row["work"].kind == kind and path in row["us"]]
             small, large = ([row for row in taken if row["work"].is_small is size] for size in (True, False))
-            lines.append((*_line(small or large, path, device), *_line(large or small, path, device)))
+            # Small messages say little about a rate, but they travel no faster than large ones.
+            latency, rate = _line(large or small, path, device)
+            lines.append((*_line(small or large, path, device, rate), latency, rate))
     return device._replace(lines=tuple(lines))
 
 

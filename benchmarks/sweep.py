@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,7 @@ c10d = torch.ops._c10d_functional
 RIGS = ("solo", "link", "real", "cpu")
 MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 _NARROWING = 16  # of the models on CPU
-_POINT_S = 0.5  # the time to spend on a point on CPU, within the least and the most rounds
+_POINT_S = 1.5  # the time to spend on a point on CPU, within the least and the most rounds
 
 
 class Bench:
@@ -42,9 +43,10 @@ class Bench:
     def __init__(self, rig: str, ranks: int, peer_bytes: int) -> None:
         self.device, self.dtype = ("cpu", torch.float32) if rig == "cpu" else ("cuda", DTYPE)
         if rig == "cpu":
-            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
+            cores = len(os.sched_getaffinity(0))
+            torch.set_num_threads(max(cores // 2, 1))
             dist.init_process_group("gloo")
-            self.group, self.hardware = dist.group.WORLD, f"2 CPU ranks, torch {torch.__version__}"
+            self.group, self.hardware = dist.group.WORLD, f"{cores} cores, torch {torch.__version__}"
         elif rig == "real":
             self.group, self.hardware = Real().group, results.hardware()
         else:
@@ -66,8 +68,10 @@ class Bench:
             calls = min(max(int(400 / expected_us), 1), 32)
             return timing.device_microseconds(runs, calls, rounds=15 if expected_us < 2000 else 5)
         once = self._agreed(self._seconds(next(iter(runs.values()))))
-        rounds = min(max(int(_POINT_S / len(runs) / once), 7), 100)
-        samples = [{name: self._seconds(run) for name, run in runs.items()} for _ in range(rounds)]
+        rounds = min(max(int(_POINT_S / len(runs) / once), 15), 400)
+        # A call is slower after one of Gloo's than after one of ours, so the order changes, alike on both ranks.
+        orders = [random.Random(seed).sample(list(runs), len(runs)) for seed in range(rounds)]
+        samples = [{name: self._seconds(runs[name]) for name in order} for order in orders]
         return {name: self._agreed(statistics.median(each[name] for each in samples)) * 1e6 for name in runs}
 
     def _seconds(self, run: timing.Run) -> float:
@@ -156,12 +160,12 @@ def regret(row: Row) -> float:
 
 def summary(rows: list[Row]) -> str:
     worst = max(rows, key=slowdown)
-    noise = max(abs(row["us"]["no fusion again"] / row["us"]["no fusion"] - 1) for row in rows)
+    noise = [abs(row["us"]["no fusion again"] / row["us"]["no fusion"] - 1) for row in rows]
     return (
         f"{len(rows)} points. auto / no fusion: {statistics.geometric_mean(map(slowdown, rows)):.2f} on average, over "
         f"1.03 at {sum(slowdown(row) > 1.03 for row in rows)}, and {slowdown(worst):.3f} at worst ({worst['shape']}, "
         f"{worst['tokens']}). Within 10% of the best path at {sum(regret(row) <= 1.1 for row in rows)}. "
-        f"No fusion differs from itself by up to {noise:.1%}."
+        f"No fusion differs from itself by {statistics.median(noise):.1%} in the median, and {max(noise):.1%} at most."
     )
 
 

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpbackend.benchmarks.profile import fit
 from tpbackend.benchmarks.shapes import LLAMA_8B, LLAMA_70B
-from tpbackend.ops.costs import Work, choose_path
+from tpbackend.ops.costs import Work, choose_path, library_us, path_times
 from tpbackend.ops.rates import CPU, KINDS, NVLINK, PCIE, Path, from_text
 
 ON_THE_WIRE = {Path.OVERLAPPED: Path.SERIAL}
@@ -67,3 +68,11 @@ def test_estimate_shows_the_time_of_each_path():
 @pytest.mark.parametrize("rates", [NVLINK, PCIE, CPU], ids=lambda rates: rates.name)
 def test_rates_survive_their_text(rates):
     assert from_text(str(rates))[1:] == rates[1:]
+
+
+@pytest.mark.parametrize("rates", [PCIE, CPU], ids=lambda rates: rates.name)
+def test_fit_finds_the_rates_behind_a_sweep(rates):
+    works = [work for tokens in (8, 64, 512, 4096) for work in layers(tokens)]
+    rows = [{"work": work, "us": {"matmul": library_us(work, rates), **path_times(work, rates)}} for work in works]
+    for found, true in zip(fit(rows, rates._replace(lines=())).lines, rates.lines, strict=True):
+        assert found == pytest.approx(true, rel=0.03)

@@ -77,7 +77,7 @@ def busy_us(work: Work, path: Path, gb_per_s: float, matmul_us: float) -> float:
     return max(transfer_us, matmul_us) + min(transfer_us, matmul_us) / work.ranks
 
 
-def _times(work: Work, rates: Rates) -> dict[Path, float]:
+def path_times(work: Work, rates: Rates) -> dict[Path, float]:
     times = {}
     for path in rates.paths:
         if path is not Path.PACKETS or work.fits_packets:
@@ -101,7 +101,7 @@ class Choice(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def choose_path(work: Work, rates: Rates) -> Choice:
-    times, common = _times(work, rates), _times(_narrow(work), rates)
+    times, common = path_times(work, rates), path_times(_narrow(work), rates)
     if work.altered:
         del common[Path.PLAIN]
     path = min(common, key=common.__getitem__)

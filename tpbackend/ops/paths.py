@@ -1,5 +1,6 @@
 """Choose a call's path as it runs, so that a new size needs no new graph."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -37,11 +38,17 @@ def route(
     if (forced := _FORCED.get(label)) is not None:
         return Path.SERIAL if forced is Path.PACKETS and not work().fits_packets else forced
     if algorithm is Algorithm.HOST:
-        default = rates.CPU
+        fast = None
     elif (fast := has_fast_link(KernelWorkspace, group, device, call, timeout_s, site)) is None:
         return Path.PLAIN
-    else:
-        default = rates.NVLINK if fast else rates.PCIE
-    path, estimate = choose_path(work(), rates_for(label, default))
-    journal.note(journal.Event(group, call, path, estimate, fallback=False))
+    path, event = _choice(label, fast, work(), group, call)
+    journal.note(event)
     return path
+
+
+@functools.lru_cache(maxsize=4096)
+def _choice(label: str, fast_link: bool | None, work: Work, group: str, call: str) -> tuple[Path, journal.Event]:
+    """`fast_link` is None on CPUs."""
+    default = rates.CPU if fast_link is None else rates.NVLINK if fast_link else rates.PCIE
+    path, estimate = choose_path(work, rates_for(label, default))
+    return path, journal.Event(group, call, path, estimate, fallback=False)

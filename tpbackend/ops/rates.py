@@ -57,7 +57,12 @@ def _h100(name: str, gb_per_s: float, *latencies: tuple[tuple[float, float], tup
     return Rates(name, "cuda", 132, 680.0, 2800.0, tuple(lines))
 
 
+def _cpu(*lines: tuple[float, float]) -> Rates:
+    """For each kind: Gloo's latency and rate, and the workspace's."""
+    return Rates("on CPU", "cpu", 1, 0.14, 18.0, tuple(line * 2 for line in lines))
+
+
 # docs/cost-model.md says where each number comes from.
 NVLINK = _h100("over NVLink", 450, ((10, 20), (10, 11), 4), ((10, 20), (10, 13), 4), ((15, 25), (10, 21), 4))
 PCIE = _h100("over PCIe", 44, ((10, 20), (37, 37), 6), ((10, 20), (37, 37), 6), ((15, 40), (74, 74), 8))
-CPU = Rates("on CPU", "cpu", 1, 0.1, 10.0, ((300.0, 1.0, 300.0, 1.0), (100.0, 3.0, 100.0, 3.0)) * 3)
+CPU = _cpu((800, 0.6), (420, 2.0), (850, 0.4), (470, 5.0), (580, 1.0), (330, 5.0))
