@@ -16,7 +16,7 @@ from . import results, sweep
 from .results import Row
 from .shapes import LLAMA_8B
 
-_GB_PER_S = np.geomspace(0.01, 10_000, 2000)  # among which a line's rate is sought
+_GB_PER_S = np.geomspace(0.01, 10_000, 300)  # among which a line's rate is first sought
 
 
 def _line(rows: list[Row], path: rates.Path, device: Rates, most_gb_per_s: float = np.inf) -> tuple[float, float]:
@@ -24,12 +24,16 @@ def _line(rows: list[Row], path: rates.Path, device: Rates, most_gb_per_s: float
     works, times = [row["work"] for row in rows], np.array([row["us"][path] for row in rows])
     overlaps = path is rates.Path.OVERLAPPED
     matmuls = [costs.kernel_us(row["work"], device) if overlaps else row["us"]["matmul"] for row in rows]
-    fits = []
-    for rate in np.minimum(_GB_PER_S, most_gb_per_s):
+
+    def fit_at(rate: float) -> tuple[float, float, float]:
         rest = times - [costs.busy_us(work, path, rate, us) for work, us in zip(works, matmuls, strict=True)]
         latency = max(np.average(rest, weights=times**-2), 0)
-        fits.append((np.sum(((rest - latency) / times) ** 2), latency, rate))
-    _, latency, rate = min(fits)
+        return np.sum(((rest - latency) / times) ** 2), latency, rate
+
+    _, _, rough = min(map(fit_at, np.minimum(_GB_PER_S, most_gb_per_s)))
+    # Where transfers take far longer than the latency, a slightly wrong rate makes a very wrong latency.
+    step = _GB_PER_S[1] / _GB_PER_S[0]
+    _, latency, rate = min(map(fit_at, np.minimum(np.geomspace(rough / step, rough * step, 500), most_gb_per_s)))
     return round(float(latency), 1), float(f"{rate:.4g}")
 
 
