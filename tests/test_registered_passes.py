@@ -177,6 +177,16 @@ def test_cache_is_off_while_a_pass_that_it_cannot_cover_is_on(cell, helper):
     assert configure({"passes": {"scale": False}})[0].cache_key()
 
 
+def test_key_does_not_depend_on_the_order_of_a_set(cell):
+    colliding = "class Tag:\n    def __init__(self, n): self.n = n\n    def __hash__(self): return 0\n"
+    keys = []
+    for numbers in ("1, 2", "2, 1", "1, 3"):
+        cell(f"{SCALE}{colliding}READS = set(map(Tag, [{numbers}]))\nfor tag in READS: tag.among = READS")
+        keys.append(key())
+    assert None not in keys
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_script_in_another_process_gets_the_same_digest(cell, tmp_path):
     source = f"{SCALE}(digest,) = (each.source for each in tpbackend.plugins.discover() if each.origin == '__main__')"
     (tmp_path / "script.py").write_text(f"{source}\nprint(digest)")

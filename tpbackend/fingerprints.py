@@ -132,8 +132,16 @@ class _Walk:
         return f"#{number}={self._collection(value) if kind in (list, set) else self.text(self._parts(value))}"
 
     def _collection(self, values: Any) -> str:
-        texts = [self.text(each) for each in values]
-        return f"{type(values).__name__}({', '.join(sorted(texts) if isinstance(values, set | frozenset) else texts)})"
+        # Objects are numbered as they are met, and a set's own order differs between processes.
+        ordered = sorted(values, key=self._preview) if isinstance(values, set | frozenset) else values
+        return f"{type(values).__name__}({', '.join([self.text(each) for each in ordered])})"
+
+    def _preview(self, value: Any) -> str:
+        """The text of `value`, without counting the objects in it as met."""
+        met, text = len(self.seen), self.text(value)
+        while len(self.seen) > met:
+            self.seen.popitem()
+        return text
 
     def _name(self, value: Any) -> str | None:
         from .compat.fx import operator_name
