@@ -1,5 +1,5 @@
 # Each target makes its own environment under .venvs/, and needs only Python 3.11 or later and a C++ compiler.
-PYTHON ?= python3
+PYTHON ?= $(shell sh .ci/python)
 TORCH ?= 2.13
 ARGS ?=
 
@@ -20,7 +20,7 @@ test: $(TEST)/ready
 	$(TEST)/bin/python -m pytest -m "not slow and not exhaustive" $(ARGS)
 
 test-slow: $(TEST)/frameworks
-	$(TEST)/bin/python -m pytest -m slow $(ARGS)
+	$(TEST)/bin/python -m pytest -m "slow and not exhaustive" $(ARGS)
 
 test-environment: $(TEST)/frameworks
 

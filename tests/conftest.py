@@ -12,12 +12,16 @@ _FOLDERS = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "exa
 sys.path += _FOLDERS
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_FOLDERS, os.environ.get("PYTHONPATH")]))
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Scalar C++ compiles in a fraction of the time, and the passes are done before Inductor vectorises.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
+    import tests.support.thrift  # noqa: F401
+
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

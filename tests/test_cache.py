@@ -40,6 +40,7 @@ def _in_new_process(*jobs):
         pool.close()
 
 
+@pytest.mark.slow
 def test_hit_keeps_its_decisions_and_a_changed_option_misses(tmp_path):
     changes = [{"kernels": "triton"}, {"timeout_s": 5}, {"strict": True}, {"fuse": "always"}, {"verify": True}]
     assert _in_new_process((str(tmp_path), {})) == [(False, ["fused"], 4)]
@@ -58,6 +59,7 @@ if context.phase == "forward":
 """
 
 
+@pytest.mark.slow
 def test_edit_to_a_plugins_helper_misses(tmp_path):
     install(tmp_path, "extra", pass_source("again", "SCHEDULE", MULTIPLY_AGAIN))
     seen = []

@@ -105,6 +105,7 @@ def test_install_from_the_wheel_has_the_command(wheel, tmp_path):
     assert re.search(r"^layers +50 +\d+ +4 ", output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_install_from_the_wheel_runs_the_demo(wheel, tmp_path):
     python, variables = environment(tmp_path, wheel)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

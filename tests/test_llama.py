@@ -39,7 +39,7 @@ ALL_FUSED = ([("forward", "fused")] * 4 + [("backward", "fused")] * 4, [4, 4], 0
 @pytest.mark.parametrize(
     ("where", "size", "batch", "dtype", "options"),
     [
-        ("cpu", 2, 1, torch.float32, {}),
+        pytest.param("cpu", 2, 1, torch.float32, {}, marks=pytest.mark.slow),
         pytest.param("cpu", 2, 2, torch.float32, {}, marks=pytest.mark.versions),
         ("cpu", 3, 2, torch.bfloat16, {"codegen": "eager"}),
         ("cpu", 2, 1, torch.float32, {"codegen": "eager", "kernels": "triton"}),

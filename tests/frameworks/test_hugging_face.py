@@ -109,21 +109,24 @@ def test_example_trains_and_generates_under_torchrun(smollm2):
     }
 
 
-def _compile_config(folder, tokens):
+def _compile_config(folder, tokens, codegen="inductor"):
     model, whole = _load(AutoModelForCausalLM, folder, "auto")
     config = transformers.CompileConfig(backend="tpbackend", fullgraph=True)
     config._compile_all_devices = True  # otherwise generate compiles only on a GPU
-    for _ in range(2):
-        _assert_generates_alike(model, whole, tokens.to(device()), cache_implementation="static", compile_config=config)
+    static = {"cache_implementation": "static", "compile_config": config}
+    with mock.patch.dict(os.environ, TPBACKEND_CODEGEN=codegen):
+        for _ in range(2):
+            _assert_generates_alike(model, whole, tokens.to(device()), **static)
     return _outcomes()
 
 
 @pytest.mark.slow
 @cpu_only
-def test_generate_with_a_compile_config(ranks, smollm2):
+@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_generate_with_a_compile_config(ranks, smollm2, codegen):
     folder, tokenizer = smollm2
     tokens = tokenizer(PROMPTS, return_tensors="pt").input_ids
-    assert ranks(3).run(_compile_config, folder, tokens) == [{"inference": 3, "unfused": 1}] * 3
+    assert ranks(3).run(_compile_config, folder, tokens, codegen) == [{"inference": 3, "unfused": 1}] * 3
 
 
 def _compiled_forward(folder, tokens):

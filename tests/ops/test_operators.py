@@ -95,7 +95,15 @@ def _run_all(shapes, dtype, kernels, layouts=("plain",)):
 
 @pytest.mark.parametrize("kernels", ["auto", "triton", "engine"])
 @pytest.mark.parametrize(
-    "size", [1, 2, 3, 4, 8, *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (5, 6, 7))]
+    "size",
+    [
+        1,
+        2,
+        3,
+        4,
+        pytest.param(8, marks=pytest.mark.slow),
+        *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (5, 6, 7)),
+    ],
 )
 def test_any_group_size(ranks, size, kernels):
     launches = 8 if kernels != "auto" and size > 1 else 0
@@ -106,7 +114,12 @@ def test_any_group_size(ranks, size, kernels):
 
 @pytest.mark.parametrize("kernels", ["aten", "triton", "engine"])
 @pytest.mark.parametrize(
-    "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.versions), torch.float16, torch.float32]
+    "dtype",
+    [
+        pytest.param(torch.bfloat16, marks=pytest.mark.versions),
+        pytest.param(torch.float16, marks=pytest.mark.exhaustive),
+        pytest.param(torch.float32, marks=pytest.mark.slow),
+    ],
 )
 def test_ragged_and_unaligned_shapes(ranks, dtype, kernels):
     assert ranks(3).run(_run_all, SHAPES, dtype, kernels) == [4 * len(SHAPES) * (kernels != "aten")] * 3
@@ -262,6 +275,7 @@ def _run_each_tile():
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_every_tile(ranks, where):
     assert min(ranks(2, where).run(_run_each_tile)) > 1
 

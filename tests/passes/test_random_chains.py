@@ -30,6 +30,7 @@ def _scatter(shape, steps):
     return check(program, randn(*shape[:-1], 5), randn(5, shape[-1])).outcomes == ["fused"]
 
 
+@pytest.mark.slow
 def test_gather(ranks):
     fused = []
 

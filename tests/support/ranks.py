@@ -7,7 +7,7 @@ from tpbackend import testing
 
 
 class Ranks(testing.Ranks):
-    _preloaded = [*testing.Ranks._preloaded, "tests.support.llama"]  # noqa: RUF012
+    _preloaded = [*testing.Ranks._preloaded, "tests.support.llama", "tests.support.thrift"]  # noqa: RUF012
 
 
 def device():

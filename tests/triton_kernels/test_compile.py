@@ -42,7 +42,9 @@ def name(chip):
     return f"sm_{chip.capability}"
 
 
-@pytest.mark.parametrize("chip", [A100, H100, B200], ids=name)
+@pytest.mark.parametrize(
+    "chip", [H100, *(pytest.param(chip, marks=pytest.mark.slow) for chip in (A100, B200))], ids=name
+)
 def test_every_tile_compiles_within_shared_memory(chip):
     for index, tile in enumerate(tuning.candidates(chip, 2)):
         odd = index % 2 == 1
@@ -62,6 +64,7 @@ def test_every_tile_compiles_within_shared_memory(chip):
     ],
     ids=lambda value: name(value) if isinstance(value, Chip) else str(value),
 )
+@pytest.mark.slow
 def test_largest_tile_of_other_dtypes_compiles_within_shared_memory(chip, dtype, precision):
     with mock.patch.object(operands, "precision", return_value=precision):
         assert_fits(chip, launches(chip, tuning.candidates(chip, dtype.itemsize)[0], dtype, 1, transposed=False))
