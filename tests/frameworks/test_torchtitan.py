@@ -10,7 +10,7 @@ import torch.distributed as dist
 import tpbackend
 from tests.support import llama
 from tests.support.programs import assert_equal, observed, on_both_kernels
-from tests.support.ranks import device
+from tests.support.ranks import Ranks, device
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs the `frameworks` extra")
 
@@ -60,8 +60,9 @@ def _build(backend, flex):
 
 
 def _run(backend, flex):
-    # FlexAttention has no backward on CPU.
-    training, length = device().type == "cuda" or not flex, 128 if device().type == "cuda" else 8
+    # On CPU, FlexAttention has no backward, and with AVX2 Inductor's own kernel is wrong for lengths of 8 modulo 16.
+    training = device().type == "cuda" or not flex
+    length = 128 if device().type == "cuda" else 16 if flex else 8
     model, context = _build(backend, flex)
     torch.manual_seed(0)
     tokens, positions = torch.randint(2048, (2, length)).to(device()), torch.arange(length).repeat(2, 1).to(device())
@@ -84,6 +85,12 @@ def _run(backend, flex):
     return seen.tally
 
 
+def _run_flex():
+    # FlexAttention's CPU kernel cannot be scalar C++, which the other tests use.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": None}):
+        return _run("inductor", True)
+
+
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 
@@ -95,5 +102,6 @@ def test_trains_with_the_backend_given_by_name(ranks, where):
 @pytest.mark.parametrize(
     ("where", "count"), [pytest.param("cpu", 4, marks=slow), pytest.param("cuda", IN_TRAINING, marks=gpu)]
 )
-def test_flex_attention_takes_the_passes_through_inductors_settings(ranks, where, count):
-    assert ranks(2, where).run(_run, "inductor", True) == [(count, count)] * 2
+def test_flex_attention_takes_the_passes_through_inductors_settings(where, count):
+    with Ranks(2, where) as fresh:  # a process asks only once which instructions it may use
+        assert fresh.run(_run_flex) == [(count, count)] * 2
