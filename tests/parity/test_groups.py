@@ -14,6 +14,7 @@ import tpbackend
 from tests.parity.comparing import all_gather, assert_same, compare, fused, local, reduce_scatter
 from tests.parity.meshes import grid
 from tests.support.programs import calls_of, compile_program, observed, randn
+from tests.support.ranks import Ranks
 
 KINDS = ["all_gather", "reduce_scatter", "all_reduce"]
 
@@ -136,8 +137,8 @@ def test_python_group_that_has_only_a_name_runs_its_own_collectives():
         _unregister_process_group("doubling")
 
 
-@pytest.mark.versions
-def test_threaded_group():
+def _threaded():
+    dist.destroy_process_group()
     store, met = dist.HashStore(), threading.Barrier(2, timeout=60)
     inputs = [(torch.randn(3, 4), torch.randn(4, 4)) for _ in range(2)]
     compiled = compile_program(through, timeout_s=60)
@@ -154,20 +155,24 @@ def test_threaded_group():
             multi_threaded_pg.ProcessLocalGroup.exception_handle(error)
             raise
 
-    torch.compiler.reset()
-    tpbackend.decisions(clear=True)
     _set_thread_isolation_mode(True)
     multi_threaded_pg._install_threaded_pg()
-    try:
-        with ThreadPoolExecutor(2) as threads:
-            results = list(threads.map(rank, range(2)))
-    finally:
-        multi_threaded_pg._uninstall_threaded_pg()
-        multi_threaded_pg.ProcessLocalGroup.reset()
-        _set_thread_isolation_mode(False)
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(rank, range(2)))
     for actual, expected in results:
         assert_same(actual, expected)
-    assert {(made.kind, made.outcome) for made in tpbackend.decisions()} == {(kind, "fused") for kind in KINDS}
+    return {(made.kind, made.outcome) for made in tpbackend.decisions()}
+
+
+@pytest.mark.versions
+def test_threaded_group():
+    """In a process of its own, since compiling in threads spoils one under torch 2.11, whatever the backend.
+
+    Two calls at once can leave `fullgraph` in force for good. And if the first fake mode is entered in a thread that
+    then ends, the next one crashes.
+    """
+    with Ranks(1) as process:
+        assert process.run(_threaded) == [{(kind, "fused") for kind in KINDS}]
 
 
 @pytest.mark.usefixtures("fake_group")
