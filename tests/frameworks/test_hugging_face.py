@@ -178,7 +178,7 @@ def _flan_t5(folder, tokens):
     return trained, _outcomes()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @cpu_only
 def test_flan_t5_trains_and_generates_with_a_growing_cache(ranks, tmp_path):
     tokenizer = _excerpt(AutoModelForSeq2SeqLM, FLAN_T5, tmp_path, num_layers=1, num_decoder_layers=1)

@@ -275,7 +275,7 @@ def _run_each_tile():
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_tile(ranks, where):
     assert min(ranks(2, where).run(_run_each_tile)) > 1
 

@@ -215,6 +215,7 @@ def all_forms(x, w):
     return [form(x + index, w + index) for index, form in enumerate(forms)]
 
 
+@pytest.mark.slow
 def test_other_forms_fuse_under_inductor(ranks):
     for decisions, _ in ranks(3).run(_run, all_forms, {"codegen": "inductor"}):
         assert [decision.outcome for decision in decisions] == ["fused"] * 5
