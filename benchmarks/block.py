@@ -126,6 +126,9 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
         row.update(replayed_us=replayed[name], launched_us=launched[name])
         sizes = f"{row['moved_bytes'] / 2**20:>11.0f}{row['peak_bytes'] / 2**20:>10.0f}"
         print(f"{name:20}{row['fused']:>6}{sizes}{replayed[name]:>13.0f}{launched[name]:>13.0f}")
+    if arguments.profile:
+        for name, step in steps.items():
+            print(f"{name}: {timing.timeline(step)}")
     return {"model": model.name, "tokens": tokens, "hardware": results.hardware(), "rows": rows}
 
 
@@ -168,6 +171,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="8B", help="on the GPU rigs")
     parser.add_argument("--batch", type=int, default=2, help="async-TP fuses far less at 1")
     parser.add_argument("--tokens", type=int, help="in the batch; default: 8192 on a GPU and 1024 on CPUs")
+    parser.add_argument("--profile", action="store_true", help="on a GPU, show when each kernel starts and ends")
     parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON")
     arguments = parser.parse_args()
     if arguments.batch < 1 or (arguments.tokens or 1024) % (8 * arguments.batch):

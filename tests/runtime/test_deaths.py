@@ -124,8 +124,8 @@ def _stop_in_the_rendezvous():
 def test_rank_that_dies_in_the_rendezvous_is_named(capfd):
     with Ranks(2, "cuda") as pool:
         pool.run(_stop_in_the_rendezvous, dying=[0, 1])
-        pool.processes[0].join(100)
-        assert pool.processes[0].exitcode == -signal.SIGKILL
+        pool._processes[0].join(100)
+        assert pool._processes[0].exitcode == -signal.SIGKILL
     assert "the exchange of memory handles took longer than 5 s; rank 1 died" in capfd.readouterr().err
 
 
