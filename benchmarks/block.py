@@ -26,6 +26,7 @@ from .shapes import LLAMA_8B, LLAMA_70B, Model
 
 SCALED = (Model("8B at 1/8 the width", 512, 1792, 8, 2, 64), Model("8B at 1/16 the width", 256, 896, 8, 2, 32))
 _FUSIONS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
+_HALVES = {"fusing alone": (True, False), "scheduling alone": (False, True), "neither": (False, False)}
 MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 
 
@@ -98,8 +99,8 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
         "communication free": (free, {}),
     }
     if arguments.rig == "link":  # only there is anything to hide
-        for name, schedules in (("scheduling alone", True), ("nor scheduling", False)):
-            passes = {**dict.fromkeys(_FUSIONS, False), "overlap_scheduling": schedules}
+        for name, (fuses, schedules) in _HALVES.items():
+            passes = {**dict.fromkeys(_FUSIONS, fuses), "overlap_scheduling": schedules}
             contenders[name] = (copying, {"backend": "tpbackend", "options": {"passes": passes}})
     torch.distributed._symmetric_memory.is_symm_mem_enabled_for_group = lambda name: True
     steps, rows = {}, {}

@@ -66,7 +66,7 @@ class Bench:
             # A replay must outlast its launch, and hardly needs repeating once it takes milliseconds.
             expected_us = library_us(work, rates.PCIE) + work.received_bytes / self.link_rate / 1e3
             calls = min(max(int(400 / expected_us), 1), 32)
-            return timing.device_microseconds(runs, calls, rounds=15 if expected_us < 2000 else 5)
+            return timing.device_microseconds(runs, calls, rounds=15 if expected_us < 2000 else 9)
         once = self._agreed(self._seconds(next(iter(runs.values()))))
         rounds = min(max(int(_POINT_S / len(runs) / once), 15), 400)
         # A call is slower after one of Gloo's than after one of ours, so the order changes, alike on both ranks.

@@ -8,7 +8,7 @@ from tpbackend.graph import collectives, overlap_collectives
 
 @dataclass(frozen=True)
 class OverlapScheduling:
-    """Run independent work while the collectives that stay unfused are in flight."""
+    """Run independent work while unfused collectives and fused reduce-scatters are in flight."""
 
     name = "overlap_scheduling"
     stage = Stage.SCHEDULE

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .compat.fx import argument
 from .context import Ledger
 from .graph.layouts import replaced_by
 from .ops import ALL_GATHER_MATMUL, KINDS, rates
@@ -30,6 +31,8 @@ def label_calls(graph: fx.Graph, options: Options, ledger: Ledger) -> None:
 def _estimate(call: fx.Node, label: str, kernels: str) -> str:
     arguments: Any = fx.map_arg(call.args, lambda node: node.meta["val"])
     lefts, weights, _, dtype, _, form, *rest = arguments
+    if riders := argument(call, "riders"):
+        lefts, weights = lefts[:-riders], weights[:-riders]
     tensors: list[Any] = [*(lefts if isinstance(lefts, list) else [lefts]), *weights]
     if any(isinstance(size, torch.SymInt) for size in (*rest, *(size for each in tensors for size in each.shape))):
         return "chosen for each call, from its sizes"

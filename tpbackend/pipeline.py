@@ -14,8 +14,10 @@ from .context import Context, Ledger
 from .graph.collectives import WAIT, collectives
 from .graph.editing import copy_shared_inputs
 from .graph.hiding import is_hidden
+from .graph.layouts import replaced_by
 from .graph.matmuls import beside_matmul
 from .graph.padding import fill_empty_pads
+from .graph.riders import riders_of
 from .graph.verifier import QuickVerifier, Verifier
 from .hooks import Stage
 from .options import Options
@@ -82,6 +84,7 @@ class Pipeline:
             if stage is Stage.MUTATE and not ahead_of_time:
                 pairing.guard(graph, self.options)
                 label_calls(graph, self.options, ledger)
+                _note_riders(graph, ledger)
             for found in self.passes:
                 if found.rewrite.stage is stage and not (ahead_of_time and _is_our_fusion(found)):
                     self._apply(found, graph, phase, ledger, verifier)
@@ -121,6 +124,14 @@ def _is_our_fusion(found: Found) -> bool:
 
 def _slots(rewrite: object) -> dict[str, object]:
     return {name: getattr(rewrite, name, None) for name in getattr(rewrite, "__slots__", ())}
+
+
+def _note_riders(graph: fx.Graph, ledger: Ledger) -> None:
+    entries = {entry.name: entry for entry in ledger.values()}
+    for call in filter(riders_of, graph.nodes):
+        for name in [name for name in replaced_by(call) if name in entries][:1]:
+            # The last note stays the one that names the fused matmuls, for the report.
+            entries[name].notes[-1] += f"; overlap_scheduling: {riders_of(call)} more may run while it travels"
 
 
 def _refuse_unfused(graph: fx.Graph, phase: str, ledger: Ledger) -> None:

@@ -95,7 +95,7 @@ def plan(
         (transposed, operands.precision(dtype)),
     )
     if by_engine:
-        return [rows, Branch.FORK, *pulls(call, outer, inner, gathered), matmul, Branch.JOIN]
+        return [rows, Branch.FORK, *pulls(call, outer, inner, gathered, widths), matmul, Branch.JOIN]
     return [rows, matmul]
 
 

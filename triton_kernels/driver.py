@@ -19,6 +19,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuGraphLaunch": (_ADDRESS, _ADDRESS),
     "cuMemcpyAsync": (_ADDRESS, _ADDRESS, ctypes.c_size_t, _ADDRESS),
     "cuPointerGetAttribute": (ctypes.POINTER(ctypes.c_uint64), ctypes.c_int, _ADDRESS),
+    "cuStreamBatchMemOp_v2": (_ADDRESS, _WORD, ctypes.POINTER(ctypes.c_uint64), _WORD),
     "cuStreamBeginCapture_v2": (_ADDRESS, ctypes.c_int),
     "cuStreamCreateWithPriority": (ctypes.POINTER(_ADDRESS), _WORD, ctypes.c_int),
     "cuStreamEndCapture": (_ADDRESS, ctypes.POINTER(_ADDRESS)),
@@ -29,12 +30,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
         *[_ADDRESS] * 3,
     ),
     "cuStreamWaitEvent": (_ADDRESS, _ADDRESS, _WORD),
-    "cuStreamWaitValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
     "cuStreamWriteValue32_v2": (_ADDRESS, _ADDRESS, _WORD, _WORD),
 }
 _NATIVE_ATOMIC_SUPPORTED = 3  # of CUdevice_P2PAttribute
 _BUFFER_ID = 7  # of CUpointer_attribute
 _NON_BLOCKING = 1  # of CUstream_flags
+_WAIT_VALUE_32 = 1  # of CUstreamBatchMemOpType
 _RELAXED = 2  # of CUstreamCaptureMode: other threads may go on with anything
 _PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # of CUfunction_attribute
 
@@ -72,6 +73,13 @@ def allocation_at(address: int) -> int:
     number = ctypes.c_uint64()
     call("cuPointerGetAttribute", number, _BUFFER_ID, address)
     return number.value
+
+
+def await_values(stream: int, values: dict[int, int]) -> None:
+    """Hold the stream until the 32-bit word at each address has reached its value."""
+    # A CUstreamBatchMemOpParams has six 64-bit words, and flags of 0 mean "at least".
+    words = [word for address, value in values.items() for word in (_WAIT_VALUE_32, address, value, 0, 0, 0)]
+    call("cuStreamBatchMemOp_v2", stream, len(values), (ctypes.c_uint64 * len(words))(*words), 0)
 
 
 def capture_id(stream: int) -> int:

@@ -17,11 +17,12 @@ from .tuning import Tile
 _LEAST_BLOCK_ROWS = 32
 
 
-def requirements(shard: torch.Tensor, ranks: int) -> Need:
-    """They depend on no weight, so all ranks get the same."""
-    outer, inner, k = shard.shape
+@functools.lru_cache(maxsize=4096)
+def requirements(shape: torch.Size, dtype: torch.dtype, ranks: int) -> Need:
+    """Of a shard. They depend on no weight, so all ranks get the same."""
+    outer, inner, k = shape
     blocks = ceil_div(outer * ranks * inner, _LEAST_BLOCK_ROWS)
-    slot_bytes = outer * inner * operands.row_vectors(k, shard.dtype) * 16
+    slot_bytes = outer * inner * operands.row_vectors(k, dtype) * 16
     return Need(slot_bytes, blocks * BLOCK_COUNTERS.value, max(outer * ranks * inner, k))
 
 
@@ -69,18 +70,20 @@ def _outline(
     return rows, matmul
 
 
-def pulls(call: Call, outer: int, inner: int, gathered: torch.Tensor) -> Iterator[Step]:
+def pulls(call: Call, outer: int, inner: int, gathered: torch.Tensor, widths: tuple[int, ...]) -> Iterator[Step]:
     """The copy engine's work, in the matmul's order. The flag counts rows from this rank's first, around the end."""
     size, address, flag = (
         inner * gathered.stride(0) * gathered.itemsize,
         gathered.data_ptr(),
         call.address(ARRIVED.value),
     )
-    for distance in range(1, outer * call.ranks):
+    distances = [distance for distance in range(outer * call.ranks) if distance % call.ranks]
+    due = tuning.signalled(call.fast_link, gathered.itemsize, sum(widths), len(distances)) if widths else []
+    for sent, distance in enumerate(distances, 1):
         segment = (call.rank + distance) % (outer * call.ranks)
         o, peer = divmod(segment, call.ranks)
-        if peer != call.rank:
-            yield Copy(address + segment * size, call.slots[peer] + o * size, size)
+        yield Copy(address + segment * size, call.slots[peer] + o * size, size)
+        if len(distances) - sent in due:
             yield Write(flag, (distance + 1) * inner)
 
 
@@ -102,11 +105,10 @@ def plan(
     result = epilogues[0].dtype if weights else dtype
     rows, matmul = _outline(chip, tile, by_engine, call.rank, shape, widths or (1,), dtype, result)
     rows = rows.after((call.state, shard.data_ptr(), gathered.data_ptr(), call.signature, call.timeout_ns))
-    copies = [Branch.FORK, *pulls(call, outer, inner, gathered)] if by_engine else []
+    copies = [Branch.FORK, *pulls(call, outer, inner, gathered, widths)] if by_engine else []
     join = [Branch.JOIN] * by_engine
     if not weights:
         counters = ceil_div(len(gathered), tile.m) * BLOCK_COUNTERS.value
-        copies = [step for step in copies if not isinstance(step, Write)]  # no kernel follows the flag
         return [rows, *copies, *join, Launch(end_alone, 1, (call.state, counters), (by_engine,), rows.build)]
     right, transposed = operands.describe_weights(weights, tile.k, tile.n)
     outputs = operands.three([describe(product, tile.m, tile.n // 2) for product in products])
@@ -156,7 +158,10 @@ def all_gather_matmul(
     gathered = operands.empty_matrix(m, k, shard)
     products = [operands.empty_matrix(m, width, shard, epilogues[0].dtype) for width in widths]
     promoted = count > 0 and operands.is_promoted(shard.dtype, epilogues[0])
-    tile = tuning.choose_tile(chip, shard.itemsize, m, widths, promoted, k)
+    if tuning.awaits_the_link(chip, call.fast_link, inner * k * shard.itemsize, shard.itemsize, sum(widths)):
+        tile = tuning.choose_tile(chip, shard.itemsize, inner, widths, promoted)
+    else:
+        tile = tuning.choose_tile(chip, shard.itemsize, m, widths, promoted, k)
     _, shares, programs, _ = tuning.schedule(chip, tile, m, widths, k)
     scratch = shard.new_empty(programs * tile.m * tile.n * 4, dtype=torch.uint8) if shares > 1 else None
     matrices = (rows, gathered, weights[:count], epilogues[:count], products, scratch)

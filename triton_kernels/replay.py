@@ -22,7 +22,7 @@ from .tuning import Tile
 _MOST_KEYS, _MOST_GRAPHS = 4096, 512
 _SEEN_ONCE, _UNFIT = object(), object()
 _PAGE_BYTES = 2 << 20  # the least that PyTorch allocates from the driver
-_SEQUENCES = (list, tuple)
+_SEQUENCES, _SCALARS = (list, tuple), {int, bool, type(None), torch.dtype}
 _capturing = threading.Lock()
 
 
@@ -36,7 +36,9 @@ class _Recording(NamedTuple):
     allocations: dict[int, int]  # an address in each
 
     def is_current(self) -> bool:
-        return all(driver.allocation_at(address) == number for number, address in self.allocations.items())
+        return not self.allocations or all(
+            driver.allocation_at(address) == number for number, address in self.allocations.items()
+        )
 
 
 def _copied_allocations(planned: list[Step], call: Call) -> dict[int, int]:
@@ -55,7 +57,9 @@ def _copied_allocations(planned: list[Step], call: Call) -> dict[int, int]:
 def _freeze(values: Iterable[Any], key: list[Any]) -> list[Any]:
     """Add all that a plan can see of these values to `key`, which then keeps no tensor alive."""
     for value in values:
-        if isinstance(value, _SEQUENCES):
+        if type(value) in _SCALARS:  # most are, and this is the quickest test
+            key.append(value)
+        elif isinstance(value, _SEQUENCES):
             key.append(len(value))
             _freeze(value, key)
         elif isinstance(value, torch.Tensor):

@@ -1,7 +1,8 @@
 """The launcher of matmul and reduce-scatter."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from . import operands, replay, tuning
 from .launch import Chip, Launch, ceil_div, chip_of, describe
 from .operands import MAX_OPERANDS
-from .products import Epilogue, Terms, suits_cublas
+from .products import Epilogue, Terms, multiply, suits_cublas
 from .scatter_kernels import await_slots, release_tiles, scatter_matmul, sum_pulled, sum_pushed
 from .state import ARRIVED, Call, Need
 from .steps import Await, Branch, Copy, Multiply, Step
@@ -18,6 +19,7 @@ from .tuning import Tile
 _COUNTERS = 32  # the most groups of tiles in a push
 _FLAGGED_TILES = 16  # by one program, which has a thread for each tile and rank
 _SLOT_BYTES = 64 << 20
+_LONG_TRANSFER = 16 << 20  # bytes that take PCIe as long as the host takes for a call that it cannot replay
 _LEAST_COLUMNS = 2048  # each slice reads the left operands again
 
 
@@ -52,6 +54,7 @@ class Problem(NamedTuple):
         width = ceil_div(self.n, count * 256) * 256
         return [self._replace(n=min(width, self.n - start)) for start in range(0, self.n, width)]
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def requirements(self, tile: Tile) -> Need:
         """What a call needs, if this is its first slice."""
         tiles = ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
@@ -227,11 +230,14 @@ def _push_tiles(
     group = max(min(problem.inner // tile.m, ceil_div(chip.multiprocessors, columns)), ceil_div(blocks, _COUNTERS))
     yield Branch.FORK
     yield matmul_launch(chip, tile, call, product, partial, (first, 1, group), push=True)
-    for counter, position in enumerate(range(0, blocks, group)):
-        start, height = (first + position) % blocks, min(group, blocks - position)
-        yield Await(call.address(ARRIVED.value + counter), height * columns)
+    counts = [min(group, blocks - position) * columns for position in range(0, blocks, group)]
+    depth = sum(right.shape[0] for _, right in product.terms)
+    due = tuning.signalled(call.fast_link, product.terms[0][0].itemsize, depth, len(counts))
+    for since, until in itertools.pairwise([*due, len(counts)]):
+        start, height = (first + since * group) % blocks, min(until * group, blocks) - since * group
+        yield Await({call.address(ARRIVED.value + counter): counts[counter] for counter in range(since, until)})
         yield from _sends(call, problem, partial, start * tile.m, min((start + height) * tile.m, problem.m))
-        yield from _sends(call, problem, partial, 0, (start + height - blocks) * tile.m)  # if the group wraps around
+        yield from _sends(call, problem, partial, 0, (start + height - blocks) * tile.m)  # if the groups wrap around
 
 
 def _push_chunks(chip: Chip, call: Call, problem: Problem, product: Product, partial: torch.Tensor) -> Iterator[Step]:
@@ -249,9 +255,19 @@ def _push_chunks(chip: Chip, call: Call, problem: Problem, product: Product, par
 
 
 def plan_push(
-    chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, partial: torch.Tensor, out: torch.Tensor
+    chip: Chip,
+    tile: Tile,
+    call: Call,
+    problem: Problem,
+    product: Product,
+    partial: torch.Tensor,
+    out: torch.Tensor,
+    riders: Sequence[Multiply] = (),
 ) -> list[Step]:
-    """Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here."""
+    """Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here.
+
+    The `riders` run after the product, while the copy engine is still sending it.
+    """
     outer, ranks, inner, n, _, average = problem
     total = Launch(
         sum_pushed,
@@ -266,36 +282,64 @@ def plan_push(
     if product.comes_first:
         first, whole = (call.rank + 1) * inner, Multiply(product.terms, product.epilogue, partial)
         sends = [*_sends(call, problem, partial, first, problem.m), *_sends(call, problem, partial, 0, first)]
-        return [_await_slots(chip, call), whole, Branch.FORK, *sends, Branch.JOIN, total]
-    if tuning.multiplies_in_chunks(chip, tile, inner, n, product.depth) and product.suits_cublas:
-        return [*_push_chunks(chip, call, problem, product, partial), Branch.JOIN, total]
-    return [*_push_tiles(chip, tile, call, problem, product, partial), Branch.JOIN, total]
+        sending: list[Step] = [_await_slots(chip, call), whole, Branch.FORK, *sends]
+    elif tuning.multiplies_in_chunks(chip, tile, inner, n, product.depth) and product.suits_cublas:
+        sending = list(_push_chunks(chip, call, problem, product, partial))
+    else:
+        sending = list(_push_tiles(chip, tile, call, problem, product, partial))
+    return [*sending, *riders, Branch.JOIN, total]
 
 
-def _reduce(chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, out: torch.Tensor) -> None:
-    if not tuning.uses_copy_engine(chip, call.fast_link, problem.inner * problem.vectors * 16):
+def _reduce(
+    chip: Chip, tile: Tile, call: Call, problem: Problem, product: Product, out: torch.Tensor, riders: list[Multiply]
+) -> None:
+    message_bytes = problem.inner * problem.vectors * 16
+    if tuning.uses_copy_engine(chip, call.fast_link, message_bytes):
+        partial = operands.empty_matrix(problem.m, problem.n, out)
+        packed = out if out.stride(0) == partial.stride(0) else operands.empty_matrix(out.shape[0], problem.n, out)
+        is_long = message_bytes * problem.outer * (problem.ranks - 1) >= _LONG_TRANSFER
+        inside, riders = (riders, []) if is_long else ([], riders)
+        replay.run(plan_push, problem.dtype, chip, tile, call, problem, product, partial, packed, inside)
+        if packed is not out:
+            out.copy_(packed)
+    else:
         replay.run(plan_pull, problem.dtype, chip, tile, call, problem, product, out)
-        return
-    partial = operands.empty_matrix(problem.m, problem.n, out)
-    packed = out if out.stride(0) == partial.stride(0) else operands.empty_matrix(out.shape[0], problem.n, out)
-    replay.run(plan_push, problem.dtype, chip, tile, call, problem, product, partial, packed)
-    if packed is not out:
-        out.copy_(packed)
+    for rider in riders:
+        multiply(*rider)
+
+
+def _shared_out(riders: Sequence[Multiply], count: int) -> list[list[Multiply]]:
+    """In `count` lists of about equal work."""
+    shares: list[list[Multiply]] = [[] for _ in range(count)]
+    for rider in sorted(riders, key=lambda rider: -rider.work):
+        min(shares, key=lambda share: sum(each.work for each in share)).append(rider)
+    return shares
 
 
 def matmul_reduce_scatter(
-    call: Call, tile: Tile, problem: Problem, terms: Terms, epilogue: Epilogue, keep: bool, serial: bool = False
+    call: Call,
+    tile: Tile,
+    problem: Problem,
+    terms: Terms,
+    epilogue: Epilogue,
+    keep: bool,
+    serial: bool = False,
+    riders: Sequence[Multiply] = (),
 ) -> list[torch.Tensor]:
-    """This rank's rows of the sum of all ranks' products, then its own product if `keep`. Nothing may be empty."""
+    """This rank's rows of the sum of all ranks' products, then its own product if `keep`. Nothing may be empty.
+
+    It also does the `riders`, which are matmuls that neither need its results nor are needed for them.
+    """
     like = terms[0][0]
     chip = chip_of(like.device)
     out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like, problem.dtype)
     kept = operands.empty_matrix(problem.m, problem.n, out) if keep else None
     if len(slices := problem.slices()) == 1:
-        _reduce(chip, tile, call, problem, Product(terms, epilogue, kept, serial), out)
+        _reduce(chip, tile, call, problem, Product(terms, epilogue, kept, serial), out, list(riders))
     else:
         product, start = Product(_fitted(chip, terms), epilogue, kept, serial), 0
-        for part in slices:
-            _reduce(chip, tile, call, part, product.columns(start, start + part.n), out[:, start : start + part.n])
-            start += part.n
+        for part, share in zip(slices, _shared_out(riders, len(slices)), strict=True):
+            stop = start + part.n
+            _reduce(chip, tile, call, part, product.columns(start, stop), out[:, start:stop], share)
+            start = stop
     return [out.contiguous()] if kept is None else [out.contiguous(), kept.contiguous()]

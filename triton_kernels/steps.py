@@ -32,16 +32,19 @@ class Write(NamedTuple):
 
 
 class Await(NamedTuple):
-    """Wait for a counter of this rank's state. A stream's wait has no deadline, so it is never for a peer."""
+    """Wait for counters of this rank's state. A stream's wait has no deadline, so it is never for a peer."""
 
-    counter: int
-    value: int
+    values: dict[int, int]  # by the counter's address
 
 
 class Multiply(NamedTuple):
     terms: Terms
     epilogue: Epilogue
     out: torch.Tensor
+
+    @property
+    def work(self) -> int:
+        return self.out.numel() * sum(right.shape[0] for _, right in self.terms)
 
 
 class Branch(Enum):
@@ -93,7 +96,7 @@ def _run_on_gpu(
         elif isinstance(step, Multiply):
             multiply(*step)
         elif isinstance(step, Await):
-            driver.call("cuStreamWaitValue32_v2", side.handle, *step, 0)
+            driver.await_values(side.handle, step.values)
         elif step is Branch.FORK:
             side.order(stream, side.handle)
         else:
@@ -110,8 +113,10 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
             multiply(*step)
         elif isinstance(step, Write):
             ctypes.c_uint32.from_address(step.flag).value = step.value
-        elif isinstance(step, Await) and (count := ctypes.c_uint32.from_address(step.counter).value) != step.value:
-            raise AssertionError(f"a counter stands at {count}, not {step.value}")
+        elif isinstance(step, Await):
+            for counter, value in step.values.items():
+                if (count := ctypes.c_uint32.from_address(counter).value) != value:
+                    raise AssertionError(f"a counter stands at {count}, not {value}")
 
 
 def run(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int) -> None:

@@ -43,6 +43,9 @@ GROUP_ROWS = 2048  # in one sweep over the columns, which a wave then covers as 
 # In the time that an SM takes to compute this many elements, the copies beside the matmuls bring one row.
 _ELEMENTS_PER_ROW = 14
 
+# While PCIe carries one element, a GPU multiplies at least this many by it. An H100 does twice as many.
+_PRODUCTS_PER_ELEMENT = 6800
+
 
 def candidates(chip: Chip, itemsize: int, promoted: bool = False) -> tuple[Tile, ...]:
     if chip.capability == 0:
@@ -130,6 +133,28 @@ def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:
     and before Hopper it cannot run beside the matmul at all.
     """
     return message_bytes >= LARGE_MESSAGE and not (fast_link and chip.hopper)
+
+
+def _lead(fast_link: bool, itemsize: int, products: int) -> float:
+    """How many times as fast as the link a matmul surely is, if each element that travels is in this many products."""
+    return 0 if fast_link or itemsize > 2 else _PRODUCTS_PER_ELEMENT / max(products, 1)
+
+
+def awaits_the_link(chip: Chip, fast_link: bool, message_bytes: int, itemsize: int, width: int) -> bool:
+    """Whether a gather's matmul keeps up in any tile, and so should take the one that ends the last message soonest."""
+    return not fast_link and uses_copy_engine(chip, fast_link, message_bytes) and _lead(False, itemsize, width) > 1.5
+
+
+def signalled(fast_link: bool, itemsize: int, products: int, messages: int) -> list[int]:
+    """After how many messages, counted from a scatter's first or back from a gather's last, a flag is due.
+
+    The copy engine idles at each flag. Where the matmul outruns the link, one flag serves as many messages as the
+    matmul gets through while the link carries those nearer the end.
+    """
+    lead, counts = _lead(fast_link, itemsize, products), [0]
+    while (count := max(counts[-1], int(counts[-1] * lead)) + 1) < messages:
+        counts.append(count)
+    return counts
 
 
 @functools.cache

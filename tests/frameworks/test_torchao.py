@@ -105,6 +105,7 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
     ],
 )
 def test_both_gathers_and_both_scatters_fuse(ranks, where, codegen, recipe, own_styles):
+    pytest.importorskip("torchao")
     if (where, recipe) == ("cpu", "rowwise") and torch.__version__ < "2.12":
         pytest.skip("this torch has no float8 matmul with row scales on CPU")
     assert ranks(2, where).run(_train, recipe, own_styles, codegen) == [ALL_FUSED] * 2

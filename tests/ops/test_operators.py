@@ -69,7 +69,7 @@ def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, r
 
 
 def _run_all(shapes, dtype, kernels, layouts=("plain",)):
-    """Returns the number of kernel launches. "engine" is the Triton kernels with the copy engine at every size."""
+    """Returns the number of kernel launches. "engine" is the Triton kernels as on a slow link, at every size."""
 
     def run():
         for seed, shape in enumerate(shapes):
@@ -83,8 +83,9 @@ def _run_all(shapes, dtype, kernels, layouts=("plain",)):
 
     launches, run_steps = [], steps.run
     rule = (lambda *_: True) if kernels == "engine" else tuning.uses_copy_engine
-    kernels = "triton" if kernels == "engine" else kernels
+    kernels, signalled = "triton" if kernels == "engine" else kernels, tuning.signalled
     with (
+        mock.patch.object(tuning, "signalled", lambda _, *sizes: signalled(False, *sizes)),
         mock.patch.object(steps, "run", side_effect=counted),
         mock.patch.object(replay, "_freeze", side_effect=lambda *_: [object()]),  # replays are not counted
         mock.patch.object(tuning, "uses_copy_engine", rule),
@@ -189,6 +190,20 @@ def test_on_gpu(ranks, size, dtype, kernels):
     assert (
         ranks(size, "cuda").run(_run_all, shapes, dtype, kernels, ("plain", "transposed")) == [8 * len(shapes)] * size
     )
+
+
+@pytest.mark.parametrize(
+    ("fast_link", "itemsize", "products", "due"),
+    [
+        (False, 2, 768, [0, 1, 9]),
+        (False, 2, 3584, [0, 1, 2, 4, 8]),
+        (False, 2, 7168, range(14)),
+        (False, 4, 768, range(14)),
+        (True, 2, 768, range(14)),
+    ],
+)
+def test_flags_thin_out_only_where_the_matmul_outruns_the_link(fast_link, itemsize, products, due):
+    assert tuning.signalled(fast_link, itemsize, products, 14) == list(due)
 
 
 def _push_in_chunks():

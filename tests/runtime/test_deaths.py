@@ -137,10 +137,11 @@ def _trap(operator, trouble, path):
         if dist.get_rank() == 1 and trouble == "killed":
             _die()
         given = exact.operands(0, 4 + dist.get_rank(), 8, 2)
-        result = exact.run(operator, *given, timeout_s=1.0 if trouble == "killed" else 100.0, path=path)
-        for read in (result.cpu, torch.cuda.synchronize):
-            with pytest.raises(RuntimeError, match="CUDA error"):
-                read()
+        # The call itself fails if the kernel traps before cuBLAS is launched behind it.
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            exact.run(operator, *given, timeout_s=1.0 if trouble == "killed" else 100.0, path=path).cpu()
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            torch.cuda.synchronize()
     time.sleep(3)  # for the watchdog
 
 

@@ -24,10 +24,11 @@ KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", mark
 
 def _mixed_calls(kernels, calls, largest, group=None):
     """All operators and transports, in sizes that every rank draws alike. Returns how many elements were wrong."""
-    chance, wrong = random.Random(0), 0
+    chance, wrong, signalled = random.Random(0), 0, tuning.signalled
     with (
         jitter.delayed() as nap,
         mock.patch.object(tuning, "uses_copy_engine", lambda chip, fast_link, size: size % 3 == 0),
+        mock.patch.object(tuning, "signalled", lambda _, *sizes: signalled(dist.get_rank() == 1, *sizes)),
         mock.patch.object(collect, "takes_two_shots", lambda fast_link, problem: problem.m % 4 == 0),
         mock.patch.object(packets, "takes_two_shots", lambda ranks, size: size % 3 == 0),
     ):

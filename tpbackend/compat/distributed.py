@@ -1,6 +1,7 @@
 """Process groups, streams, plain collectives and symmetric memory."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,8 +55,16 @@ def all_gather(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     return c10d.wait_tensor(c10d.all_gather_into_tensor(shard.contiguous(), ranks, group))
 
 
-def reduce_scatter(whole: torch.Tensor, reduction: str, ranks: int, group: str) -> torch.Tensor:
-    return c10d.wait_tensor(c10d.reduce_scatter_tensor(whole.contiguous(), reduction, ranks, group))
+def reduce_scatter(
+    whole: torch.Tensor, reduction: str, ranks: int, group: str, meanwhile: Callable[[], None] = lambda: None
+) -> torch.Tensor:
+    sent = whole.contiguous()  # which must outlive what `meanwhile` allocates
+    result = c10d.reduce_scatter_tensor(sent, reduction, ranks, group)
+    try:
+        meanwhile()
+    finally:
+        result = c10d.wait_tensor(result)
+    return result
 
 
 def symmetric_empty(size: int, device: torch.device) -> torch.Tensor:

@@ -21,6 +21,7 @@ from .matmuls import MATMULS
 from .merging import stands_for
 from .ordering import Buffer, Task, cost, in_program_order, overlapped
 from .refusals import Refusal
+from .riders import carry_matmuls
 
 # The key in a node's meta for its place before any scheduling. Starting from there, the budget is spent only once.
 _TURN = "tpbackend_turn"
@@ -242,16 +243,22 @@ def _choose_kernel_order(kernels: Kernels, budget: int) -> list[int]:
 def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool) -> Refusal | None:
     """Start the plain collectives early and wait late, with at most `budget` more bytes alive.
 
+    A fused reduce-scatter takes in matmuls that can run while it is in flight, within the same budget.
     With `inductor`, its generated code will be ordered so too. The graph changes only if that gains something.
     """
-    if not (starts := [collective.node for collective in collectives(graph)]):
-        return None
+    starts = [collective.node for collective in collectives(graph)]
     if inductor and (option := inductors_own_scheduling()):
+        if not starts:
+            return None
         return Refusal(
             f"Inductor's {option} is on, and places the collectives itself",
             f"for this pass to place it, switch {option} off",
         )
-    tasks, regular = _tasks_of_nodes(graph), set(filter(_is_regular, starts))
+    regular = set(filter(_is_regular, starts))
+    budget -= carry_matmuls(graph, budget, lambda node: _is_barrier(node, regular))
+    if not starts:
+        return None
+    tasks = _tasks_of_nodes(graph)
     _keep_barriers(tasks, regular)
     _keep_counts_in_flight(tasks)
     fresh, turn = not any(_TURN in node.meta for node in tasks), len(tasks)

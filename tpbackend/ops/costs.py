@@ -15,6 +15,7 @@ from .rates import Path, Rates
 
 _IN_WORKSPACE = (Path.SERIAL, Path.OVERLAPPED)
 _LAUNCH_US = 3.0  # the least that a matmul takes
+_BENEFIT_OF_DOUBT = 0.98  # where overlap about ties for the narrowest matmul, it wins for any other
 SLOWNESS = {1: 0.5, 2: 1.0, 4: 2.0}  # of a matmul, by its operands' bytes
 
 
@@ -102,6 +103,12 @@ class Choice(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def choose_path(work: Work, rates: Rates) -> Choice:
     times, common = path_times(work, rates), path_times(_narrow(work), rates)
+    if Path.OVERLAPPED in common:
+        # One path stands for the workspace. With few rows, a matmul's estimate is off by more than overlap could gain,
+        # so it is the serial one, which has the same matmul as its rivals.
+        del common[Path.OVERLAPPED if work.is_small else Path.SERIAL]
+    if Path.OVERLAPPED in common:
+        common[Path.OVERLAPPED] *= _BENEFIT_OF_DOUBT
     if work.altered:
         del common[Path.PLAIN]
     path = min(common, key=common.__getitem__)

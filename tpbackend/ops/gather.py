@@ -8,6 +8,7 @@ one of the two that contract over the gathered rows, `"G.T @ W"` and `"W @ G"`, 
 `site` names the call's place in its graph, if the shard is what the unfused gather would have sent.
 """
 
+import functools
 from itertools import takewhile
 
 import torch
@@ -70,6 +71,12 @@ def _contract(call: Call, shard: torch.Tensor, weights: list[torch.Tensor], form
     return gathered, products[: len(taken)]
 
 
+@functools.lru_cache(maxsize=4096)
+def _text(shape: torch.Size, dtype: torch.dtype, recipe: str, layout: Layout, group: str, twins: int) -> str:
+    sent = f"{list(shape)} {dtype}{recipe and f' ({recipe})'}{layout_text(layout)}"
+    return f"all_gather_matmul of {sent} {place(group, twins)}"
+
+
 def _run(
     shard: torch.Tensor,
     weights: list[torch.Tensor],
@@ -90,12 +97,12 @@ def _run(
     site: str = "",
 ) -> list[torch.Tensor]:
     epilogues = [epilogue_of(epilogue, dtype, fast_accumulation, index) for index in range(len(weights))]
-    sent = f"{list(shard.shape)} {shard.dtype}{recipe and f' ({recipe})'}{layout_text(layout)}"
-    call = f"all_gather_matmul of {sent} {place(group, twins)}"
+    shape, device = shard.shape, shard.device
+    call = _text(shape, shard.dtype, recipe, tuple(layout), group, twins)
     gathered: torch.Tensor | None = None
     products: list[torch.Tensor] = []
     settings = (call, timeout_s, (site, shard.nbytes) if site else None)
-    (outer, inner, k), device = shard.shape, shard.device
+    outer, inner, k = shape
     algorithm = choose(kernels, device, ranks) if shard.numel() else Algorithm.PLAIN
     match route(algorithm, path, lambda: work_of(shard, weights, form, ranks, recipe), group, device, *settings):
         case Path.PLAIN:
@@ -108,7 +115,8 @@ def _run(
             if post := workspace_for(PacketWorkspace, group, device, exchange.requirements(), *settings):
                 gathered = post.run(packets.swap, sign(call), timeout_s, exchange, shard, (outer * ranks * inner, k))
         case taken:
-            if workspace := workspace_for(KernelWorkspace, group, device, gather.requirements(shard, ranks), *settings):
+            need = gather.requirements(shape, shard.dtype, ranks)
+            if workspace := workspace_for(KernelWorkspace, group, device, need, *settings):
                 fused = weights if taken is Path.OVERLAPPED else []
                 contracts = form != "G @ W" and taken is Path.OVERLAPPED
                 launcher, how = (_contract, form) if contracts else (gather.all_gather_matmul, epilogues)

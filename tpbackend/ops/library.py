@@ -1,5 +1,6 @@
 """What the operators share: how they are registered, and how they choose an algorithm."""
 
+import functools
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -57,6 +58,7 @@ class Algorithm(Enum):
     PLAIN = auto()  # the group's own collective, and ATen matmuls
 
 
+@functools.cache
 def choose(kernels: str, device: torch.device, ranks: int) -> Algorithm:
     if ranks == 1:
         return Algorithm.PLAIN

@@ -82,20 +82,21 @@ class Partial(NamedTuple):
         )
 
     def in_tiles(
-        self, problem: scatter.Problem | collect.Problem, group: str, call: str, timeout_s: float, *how: bool
+        self, problem: scatter.Problem | collect.Problem, group: str, call: str, timeout_s: float, *how: object
     ) -> Results | None:
         """`how` is the launcher's last arguments."""
         launcher: Any
+        requirements: Callable[[Any], Need]
         if isinstance(problem, scatter.Problem):
             launcher, widest = scatter.matmul_reduce_scatter, problem.slices()[0]
             m, n, requirements = widest.m, widest.n, widest.requirements
         else:
             launcher, m, n, requirements = collect.matmul_collect, problem.slice_rows(), problem.n, problem.requirements
-        chip = chip_of(self.device)
+        chip = chip_of(device := self.device)
         tile = scatter.matmul_tile(chip, self.terms[0][0].dtype, self.epilogue, m, n)
         # Flags count tiles, and the transport follows the chip, so a rank with another kind of GPU is in another call.
         call += f", in tiles of {tile.m} x {tile.n} for sm_{chip.capability}"
-        workspace = workspace_for(KernelWorkspace, group, self.device, requirements(tile), call, timeout_s)
+        workspace = workspace_for(KernelWorkspace, group, device, requirements(tile), call, timeout_s)
         if workspace is None:
             return None
         product = (self.nonempty_terms(), self.epilogue, self.keep)

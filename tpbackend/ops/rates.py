@@ -48,13 +48,13 @@ def from_text(text: str) -> Rates:
     return Rates("by the profile", device, int(multiprocessors), teraflops, memory, lines)
 
 
-def _h100(name: str, gb_per_s: float, *latencies: tuple[tuple[float, float], tuple[float, float], float]) -> Rates:
-    """For each kind: the plain collective's latencies, small and large, the workspace's, and that of packets."""
-    lines: list[Lines] = []
-    for plain, workspace, packets in latencies:
-        lines += [(small, gb_per_s, large, gb_per_s) for small, large in (plain, workspace, workspace)]
-        lines.append((packets, gb_per_s / 2) * 2)  # half of a packet is its tags
-    return Rates(name, "cuda", 132, 680.0, 2800.0, tuple(lines))
+def _h100(name: str, *lines: Lines) -> Rates:
+    return Rates(name, "cuda", 132, 680.0, 2800.0, lines)
+
+
+def _nvlink(plain: tuple[float, float], workspace: tuple[float, float]) -> list[Lines]:
+    """One kind's lines, from the latencies for small and large messages. Half of a packet is its tags."""
+    return [*((small, 450, large, 450) for small, large in (plain, workspace, workspace)), (4, 225, 4, 225)]
 
 
 def _cpu(*lines: tuple[float, float]) -> Rates:
@@ -63,6 +63,11 @@ def _cpu(*lines: tuple[float, float]) -> Rates:
 
 
 # docs/cost-model.md says where each number comes from.
-NVLINK = _h100("over NVLink", 450, ((10, 20), (10, 11), 4), ((10, 20), (10, 13), 4), ((15, 25), (10, 21), 4))
-PCIE = _h100("over PCIe", 44, ((10, 20), (37, 37), 6), ((10, 20), (37, 37), 6), ((15, 40), (74, 74), 8))
+NVLINK = _h100("over NVLink", *_nvlink((10, 20), (10, 11)), *_nvlink((10, 20), (10, 13)), *_nvlink((15, 25), (10, 21)))
+PCIE = _h100(
+    "over PCIe",
+    *((2.1, 46, 32, 46), (10, 44.8, 37, 44.8), (4.7, 25, 75, 45), (0.1, 27.9, 0.1, 27.9)),
+    *((5.2, 45.8, 34, 47.4), (13.5, 50.4, 22, 50.4), (9.7, 38, 36, 49.3), (0.1, 26.9, 0.1, 26.9)),
+    *((7.3, 45.2, 65, 47.5), (12, 47.5, 66, 49.8), (9, 39.7, 88, 49.5), (2.3, 29.6, 2.3, 29.6)),
+)
 CPU = _cpu((800, 0.6), (420, 2.0), (850, 0.4), (470, 5.0), (580, 1.0), (330, 5.0))

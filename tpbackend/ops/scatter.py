@@ -2,6 +2,9 @@
 
 Each input is `[outer, length, k]`, with a `k` of its own, and the result is `[outer, inner, n]`. Where `length` is less
 than `ranks * inner`, the product is padded with rows of zeros.
+
+The last `riders` inputs and weights are pairs of matrices that take no part in the sum. Their products are computed
+while it travels, where the path allows, and are the last results. Peers see nothing of them.
 """
 
 import functools
@@ -10,13 +13,22 @@ import torch
 
 from ..compat import distributed
 from ..triton_kernels.packets import Exchange
+from ..triton_kernels.products import Epilogue, multiply
 from ..triton_kernels.scatter import Problem
+from ..triton_kernels.steps import Multiply
 from .layouts import Layout, layout_text, permuted, restored
 from .library import COMMON_ARGUMENTS, Algorithm, Optionals, choose, define, epilogue_of, place, reduction_text
 from .merged import confirm
 from .partial import PRODUCT_ARGUMENTS, Partial, reduced
 from .paths import route
 from .rates import Path
+
+
+@functools.lru_cache(maxsize=4096)
+def _text(problem: Problem, merged: int, layout: Layout, group: str, twins: int) -> str:
+    outer, _, inner, n, dtype, average = problem
+    how = reduction_text("avg" if average else "sum", merged)
+    return f"matmul_reduce_scatter ({how}) to {[outer, inner, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
 
 
 def _scatter(
@@ -29,12 +41,17 @@ def _scatter(
     layout: Layout,
     path: str,
     merged: int,
+    riders: list[Multiply],
 ) -> list[torch.Tensor]:
-    outer, ranks, inner, n, dtype, average = problem
+    outer, ranks, inner, n, _, average = problem
     reduction = "avg" if average else "sum"
 
     def combine(products: list[torch.Tensor], rank: int) -> torch.Tensor:
         return reduced([product.view(problem.shape)[:, rank] for product in products], reduction)
+
+    def ride() -> None:
+        while riders:
+            multiply(*riders.pop())
 
     def collective(product: torch.Tensor) -> torch.Tensor:
         dealt = product.view(problem.shape).transpose(0, 1)
@@ -42,13 +59,12 @@ def _scatter(
             return dealt[0].clone()
         if merged > 1:
             confirm(call, product.device, kernels, timeout_s, group)
-        return restored(distributed.reduce_scatter(permuted(dealt, layout), reduction, ranks, group), layout)
+        return restored(distributed.reduce_scatter(permuted(dealt, layout), reduction, ranks, group, ride), layout)
 
-    how = reduction_text(reduction, merged)
-    call = f"matmul_reduce_scatter ({how}) to {[outer, inner, n]} {dtype}{layout_text(layout)} {place(group, twins)}"
-    algorithm, results = choose(kernels, partial.device, ranks) if outer * inner * n else Algorithm.PLAIN, None
+    call, device = _text(problem, merged, tuple(layout), group, twins), partial.device
+    algorithm, results = choose(kernels, device, ranks) if outer * inner * n else Algorithm.PLAIN, None
     work = functools.partial(partial.work, "scatter", ranks, merged)
-    match route(algorithm, path, work, group, partial.device, call, timeout_s):
+    match route(algorithm, path, work, group, device, call, timeout_s):
         case Path.PLAIN:
             pass
         case _ if algorithm is Algorithm.HOST:
@@ -57,8 +73,16 @@ def _scatter(
             exchange = Exchange.scatter(ranks, outer, inner * partial.row_bytes, average)
             results = partial.in_packets(exchange, (outer * inner, n), group, call, timeout_s)
         case taken:
-            results = partial.in_tiles(problem, group, call, timeout_s, taken is Path.SERIAL)
-    return results or partial.plainly(collective)
+            if results := partial.in_tiles(problem, group, call, timeout_s, taken is Path.SERIAL, riders):
+                return results
+    results = results or partial.plainly(collective)
+    ride()
+    return results
+
+
+def _riders(inputs: list[torch.Tensor], weights: list[torch.Tensor], count: int) -> list[Multiply]:
+    pairs = zip(inputs[-count:], weights[-count:], strict=True) if count else ()
+    return [Multiply([(a, b)], Epilogue(a.dtype), a.new_empty(a.shape[0], b.shape[1])) for a, b in pairs]
 
 
 def _padded(rows: torch.Tensor, outer: int, length: int, full: int) -> torch.Tensor:
@@ -86,7 +110,11 @@ def _run(
     layout: Layout = (),
     path: str = "",
     merged: int = 1,
+    riders: int = 0,
 ) -> list[torch.Tensor]:
+    riding = []
+    if riders:
+        riding, inputs, weights = _riders(inputs, weights, riders), inputs[:-riders], weights[:-riders]
     (outer, length, _), n, full = inputs[0].shape, weights[0].shape[1], ranks * inner
     if length > full:
         raise ValueError(f"a reduce-scatter's {length} rows do not divide among {ranks} ranks, which get {inner} each")
@@ -97,13 +125,13 @@ def _run(
         epilogue = [x if x is None or len(x) == 1 else _padded(x, outer, length, full) for x in epilogue]
     partial = Partial(list(zip(lefts, weights, strict=True)), epilogue_of(epilogue, dtype, fast_accumulation), keep)
     problem = Problem(outer, ranks, inner, n, dtype, average=reduction == "avg")
-    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout, path, merged)
+    result, *kept = _scatter(partial, problem, kernels, timeout_s, group, twins, layout, path, merged, riding[:])
     result = result.view(outer, inner, n)
     if length != full:
         # A bias, or an infinite weight, leaves something in the padding.
         result[:, max(length - distributed.resolve_group(group).rank() * inner, 0) :] = 0
         kept = [each.view(outer, full, n)[:, :length].reshape(outer * length, n) for each in kept]
-    return [result, *kept]
+    return [result, *kept, *[rider.out for rider in riding]]
 
 
 def _fake(
@@ -115,15 +143,19 @@ def _fake(
     keep: bool,
     inner: int,
     *settings: object,
+    riders: int = 0,
     **labels: object,
 ) -> list[torch.Tensor]:
     (outer, length, _), n = inputs[0].shape, weights[0].shape[1]
-    return [inputs[0].new_empty(shape, dtype=dtype) for shape in [(outer, inner, n), (outer * length, n)][: 1 + keep]]
+    results = [
+        inputs[0].new_empty(shape, dtype=dtype) for shape in [(outer, inner, n), (outer * length, n)][: 1 + keep]
+    ]
+    return results + [rider.out for rider in _riders(inputs, weights, riders)]
 
 
 MATMUL_REDUCE_SCATTER = define(
     f"matmul_reduce_scatter({PRODUCT_ARGUMENTS}, SymInt inner, str reduction, {COMMON_ARGUMENTS}, "
-    "int merged=1) -> Tensor[]",
+    "int merged=1, int riders=0) -> Tensor[]",
     _run,
     _fake,
 )

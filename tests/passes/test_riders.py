@@ -1,0 +1,176 @@
+"""Matmuls that `overlap_scheduling` moves into a fused reduce-scatter, to run while it travels."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tpbackend
+from tests.support import llama
+from tests.support.programs import (
+    assert_equal,
+    check,
+    compile_program,
+    observed,
+    randn,
+    reduce,
+    scatter,
+    start_gather,
+    wait,
+    world,
+)
+from tpbackend.backend import configure
+from tpbackend.ops import MATMUL_REDUCE_SCATTER
+from tpbackend.testing import check_pass, programs
+from tpbackend.triton_kernels import scatter as launcher
+from tpbackend.triton_kernels import steps, tuning
+
+PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def _riders(program, *inputs, **options):
+    """How many ride on each fused scatter. The default inputs are three 6 x 6 matrices."""
+    module = make_fx(program, tracing_mode="fake")(*inputs or (randn(6, 6) for _ in range(3)))
+    configure({"codegen": "eager", "verify": True, "kernels": "triton", **options})[0](module.graph)
+    calls = module.graph.find_nodes(op="call_function", target=MATMUL_REDUCE_SCATTER)
+    return [call.kwargs.get("riders", 0) for call in sorted(calls)]
+
+
+def before_and_after(g, w, x):
+    early = (g.T @ x).T.double()
+    return early, scatter(g @ w), x.sigmoid().T @ g
+
+
+def needs_the_result(g, w, x):
+    return scatter(g @ w).exp() @ x
+
+
+def is_read(g, w, x):
+    return scatter(g @ w), (g.T @ x).relu()
+
+
+def across_a_write(g, w, x):
+    early = g.T @ x
+    x.add_(1)
+    result = scatter(g @ w)
+    g.add_(1)
+    return early, result, g @ w
+
+
+def across_an_unfused_collective(g, w, x):
+    return g.T @ x, reduce(w.sin()), scatter(g @ w)
+
+
+def behind_a_wait_on_another_view(g, w, x):
+    whole = start_gather(x)
+    result = scatter(g @ w)
+    wait(whole.view(-1))
+    return result, whole @ w
+
+
+def from_random_numbers(g, w, x):
+    return scatter(g @ w), torch.rand_like(x).T @ g
+
+
+@pytest.mark.usefixtures("fake_group")
+class TestChoice:
+    def test_returned_products_ride_from_either_side_and_the_decision_says_so(self):
+        tpbackend.decisions(clear=True)
+        assert _riders(before_and_after) == [2]
+        assert "overlap_scheduling: 2 more may run while it travels" in tpbackend.decisions(clear=True)[0].reason
+
+    @pytest.mark.parametrize(
+        "program",
+        [
+            needs_the_result,
+            is_read,
+            across_a_write,
+            across_an_unfused_collective,
+            behind_a_wait_on_another_view,
+            from_random_numbers,
+        ],
+    )
+    def test_others_stay(self, program):
+        assert _riders(program, passes={"all_gather_matmul": False}) == [0]
+
+    @pytest.mark.parametrize("options", [{"passes": {"overlap_scheduling": False}}, {"kernels": "aten"}])
+    def test_none_rides_without_the_pass_or_the_kernels(self, options):
+        assert _riders(before_and_after, **options) == [0]
+
+    def test_they_fit_the_memory_budget(self):
+        assert [_riders(before_and_after, overlap_memory_mib=size / 2**20) for size in (0, 144, 288)] == [[0], [1], [2]]
+
+    def test_what_one_transfer_cannot_hide_goes_to_the_next_and_no_further(self):
+        def program(g, w, x, y):
+            return *(x @ y for _ in range(4)), scatter(g @ w), scatter(g @ w.T), scatter(g.T @ w)
+
+        assert _riders(program, randn(6, 6), randn(6, 6), randn(100, 100), randn(100, 100)) == [1, 1, 0]
+
+
+def _both_sides(codegen):
+    """Only the first rank has riders."""
+
+    def program(g, w, x):
+        return before_and_after(g, w, x) if rank == 0 else scatter(g @ w)
+
+    rank = dist.get_rank()
+    compiled = check(program, randn(6, 8), randn(8, 16), randn(6, 4), kernels="triton", codegen=codegen, dynamic=True)
+    return compiled.tally, compiled.matmuls
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.versions])])
+def test_riders_equal_eager(ranks, where, codegen):
+    assert ranks(2, where).run(_both_sides, codegen) == [((1, 1), [])] * 2
+
+
+def _carry(path, by_engine):
+    """Two riders on a scatter in two slices. Returns how many ran between the last copy and the join, in each."""
+    g, w, x, y = randn(8, 16), randn(16, 512), randn(8, 3), randn(8, 5)
+    arguments = ([g[None], g.T, x.T], [w, x, y], [], g.dtype, False, True, 4, "sum", "triton", 100.0, 2, world())
+    launcher.Problem.slices.cache_clear()
+    with (
+        mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine),
+        mock.patch.multiple(launcher, _LONG_TRANSFER=0, _SLOT_BYTES=8192, _LEAST_COLUMNS=256),
+        mock.patch.object(steps, "run", side_effect=steps.run) as run,
+    ):
+        results = MATMUL_REDUCE_SCATTER(*arguments, path=path, riders=2)
+    launcher.Problem.slices.cache_clear()
+    assert_equal(results, [scatter(g @ w)[None], g @ w, g.T @ x, x.T @ y])
+    plans = [[type(step) for step in call.args[0]] for call in run.call_args_list]
+    return [kinds[kinds.index(steps.Copy) :].count(steps.Multiply) for kinds in plans if steps.Copy in kinds]
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize(
+    ("path", "by_engine", "inside"),
+    [("overlapped", True, [1, 1]), ("overlapped", False, []), ("low latency", False, []), ("plain", False, [])],
+)
+def test_every_path_computes_them_and_the_copy_engine_hides_them(ranks, where, path, by_engine, inside):
+    assert ranks(2, where).run(_carry, path, by_engine) == [inside] * 2
+
+
+def _llama():
+    layer, inputs = llama.block()
+    arguments = inputs(2, 4)
+    with observed() as compiled:
+        actual = llama.step(compile_program(layer, kernels="triton"), *arguments)
+    assert_equal(actual, llama.step(layer, *arguments), 1e-4)
+    return compiled.tally, compiled.matmuls
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_all_weight_gradients_of_a_llama_block_ride(ranks, where):
+    assert ranks(2, where).run(_llama) == [((8, 8), [])] * 2
+
+
+@pytest.mark.exhaustive
+def test_random_programs_keep_their_values():
+    passes = ["wait_insertion", "matmul_reduce_scatter", "overlap_scheduling", "collective_inplacing"]
+    with mock.patch("tpbackend.graph.riders._board", side_effect=tpbackend.graph.riders._board) as board:
+        check_pass(passes, programs(gradients=True), examples=1000, options={"kernels": "triton"})
+    assert board.call_count >= 50
