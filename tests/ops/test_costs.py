@@ -29,7 +29,8 @@ def layers(tokens):
         (NVLINK, 8, Path.PACKETS),
         (NVLINK, 2048, Path.OVERLAPPED),
         (NVLINK, 32768, Path.OVERLAPPED),
-        (PCIE, 128, Path.PLAIN),
+        (PCIE, 8, Path.PACKETS),
+        (PCIE, 64, Path.PLAIN),
         (PCIE, 8192, Path.OVERLAPPED),
     ],
 )
@@ -41,6 +42,12 @@ def test_decoding_steps_of_the_8b_model_take_the_low_latency_path():
     works = [work for tokens in (1, 16, 64) for work in layers(tokens) if work.kind == "all_reduce"]
     works = [work for work in works if work.widths == (LLAMA_8B.hidden,)]
     assert [choose_path(work, NVLINK).path for work in works] == [Path.PACKETS] * 6
+
+
+def test_small_messages_take_no_path_for_the_sake_of_its_estimated_matmul():
+    """A fit can give the overlapped path so short a latency that it seems to beat packets, which it does not."""
+    rates = PCIE._replace(lines=tuple((0, 1e3, 0, 1e3) if n % 4 == 2 else line for n, line in enumerate(PCIE.lines)))
+    assert {choose_path(work, rates).path for work in layers(8)} == {Path.PACKETS}
 
 
 @given(st.sampled_from([NVLINK, PCIE, CPU]), st.sampled_from(KINDS), st.data())
@@ -60,9 +67,9 @@ def test_ranks_with_any_matmuls_of_their_own_send_in_the_same_way(rates, kind, d
 
 def test_estimate_shows_the_time_of_each_path():
     work = Work("gather", 8, 44_000, 8000, False, 44, (4000,), (100,), 2)
-    # 308 kB cross the link in 7 µs, and the matmul takes 3.4.
-    assert choose_path(work, PCIE).estimate.startswith("plain, about 20 µs over PCIe (serial 47, overlapped ")
-    assert choose_path(work, PCIE).estimate.endswith(", low latency 23)")
+    # 308 kB cross the link in 6.2 µs, and the matmul takes 3.4.
+    assert choose_path(work, PCIE).estimate.startswith("plain, about 12 µs over PCIe (serial 19, overlapped ")
+    assert choose_path(work, PCIE).estimate.endswith(", low latency 15)")
 
 
 @pytest.mark.parametrize("rates", [NVLINK, PCIE, CPU], ids=lambda rates: rates.name)
