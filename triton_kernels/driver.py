@@ -83,10 +83,10 @@ def await_values(stream: int, values: dict[int, int]) -> None:
 
 
 def capture_id(stream: int) -> int:
-    """The same for all the streams of one capture."""
+    """The same for all the streams of one capture, and 0 for a stream that is in none."""
     status, number = ctypes.c_int(), ctypes.c_uint64()
     call("cuStreamGetCaptureInfo_v2", stream, status, number, None, None, None)
-    return number.value
+    return number.value if status.value else 0
 
 
 def new_stream(priority: int = 0) -> int:

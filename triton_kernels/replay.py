@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import driver, steps
 from .launch import Chip, Launch
-from .state import Call
+from .state import SPARE, Call
 from .steps import Copy, Multiply, Step
 from .tuning import Tile
 
@@ -89,7 +89,7 @@ def run(
     """Run `plan(chip, tile, call, *operands)`, whose result has this dtype."""
     device, graphs = call.state.device, call.graphs
     if graphs is None:
-        return steps.run(list(plan(chip, tile, call, *operands)), device, dtype, call.stream)
+        return steps.run(list(plan(chip, tile, call, *operands)), device, dtype, call.stream, call.address(SPARE.value))
     key = tuple(
         _freeze(operands, [plan, tile, torch.backends.cuda.matmul.fp32_precision, call.signature, call.timeout_ns])
     )

@@ -79,7 +79,12 @@ def _load(launch: Launch, device: torch.device, dtype: torch.dtype) -> CompiledK
 
 
 def _run_on_gpu(
-    steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int, side: driver.SideStream
+    steps: Sequence[Step],
+    device: torch.device,
+    dtype: torch.dtype,
+    stream: int,
+    side: driver.SideStream,
+    spare: int = 0,
 ) -> None:
     # Load every kernel before any starts: a load can wait for a kernel that is spinning.
     kernels = iter([_load(step, device, dtype) for step in steps if type(step) is Launch])
@@ -98,6 +103,11 @@ def _run_on_gpu(
         elif isinstance(step, Await):
             driver.await_values(side.handle, step.values)
         elif step is Branch.FORK:
+            if spare and driver.capture_id(side.handle):
+                # This follows the last call's copies alone, and so joins the side branches of a CUDA graph into one
+                # chain. With a separate branch for each call, the graph's copies are 2% slower.
+                driver.call("cuStreamWriteValue32_v2", side.handle, spare, 0, 0)
+            spare = 0
             side.order(stream, side.handle)
         else:
             side.order(side.handle, stream)
@@ -119,12 +129,13 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
                     raise AssertionError(f"a counter stands at {count}, not {value}")
 
 
-def run(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int) -> None:
+def run(steps: Sequence[Step], device: torch.device, dtype: torch.dtype, stream: int, spare: int = 0) -> None:
+    """`spare` is the address of a word that may be overwritten, if the steps may be part of the caller's CUDA graph."""
     if device.type == "cpu":
         _run_on_cpu(steps)
     else:
         with torch.cuda.device(device.index):
-            _run_on_gpu(steps, device, dtype, stream, _side_stream(device))
+            _run_on_gpu(steps, device, dtype, stream, _side_stream(device), spare)
 
 
 def captured(steps: Sequence[Step], device: torch.device, dtype: torch.dtype) -> driver.Graph:

@@ -13,6 +13,7 @@ from tests.support.programs import (
     assert_equal,
     check,
     compile_program,
+    gather,
     observed,
     randn,
     reduce,
@@ -150,6 +151,35 @@ def _carry(path, by_engine):
 )
 def test_every_path_computes_them_and_the_copy_engine_hides_them(ranks, where, path, by_engine, inside):
     assert ranks(2, where).run(_carry, path, by_engine) == [inside] * 2
+
+
+def _replay_as_on_a_slow_link():
+    def program(x, w):
+        whole = gather(x, 1)
+        first = (whole @ w).relu()
+        second = (gather(scatter(first @ w.T, 1), 1) @ w).relu()
+        return scatter(second @ w.T, 1), *(each.flatten(0, 1).T @ whole.flatten(0, 1) for each in (first, second))
+
+    x, w, signalled = randn(2, 1024, 1024).bfloat16(), randn(1024, 256).bfloat16(), tuning.signalled
+    with (
+        mock.patch.object(tuning, "uses_copy_engine", return_value=True),
+        mock.patch.object(tuning, "signalled", lambda _, *sizes: signalled(False, *sizes)),
+        mock.patch.object(launcher, "_LONG_TRANSFER", 0),
+        observed() as compiled,
+    ):
+        (step := compile_program(program))(x, w)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = step(x, w)
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert_equal(results, program(x, w))
+    return compiled.tally, compiled.matmuls
+
+
+@pytest.mark.gpu
+def test_cuda_graph_of_several_calls_with_riders_sees_new_values(ranks):
+    assert ranks(3, "cuda").run(_replay_as_on_a_slow_link) == [((4, 4), [])] * 3
 
 
 def _llama():

@@ -118,10 +118,11 @@ def test_copies_are_not_replayed_on_memory_that_was_freed(fake_group):
     ):
         for life in range(20):
             shard = torch.full((1, 2048, 1024), float(life), device="cuda")
-            for call in range(3):
+            # The first call's new blocks may swap places for the second. Two calls at one address make a graph.
+            for call in range(4):
                 launch.reset_mock()
                 product, whole = gather_matmul(shard, [weight], True, "auto", 10.0, 3, world())
                 assert (product.min().item(), whole.max().item()) == (1024 * life, life)
-                assert launch.called or call < 2
+                assert launch.called or call < 3
                 del product, whole
             torch.cuda.empty_cache()
