@@ -27,6 +27,7 @@ from .shapes import LLAMA_8B, LLAMA_70B, Model
 SCALED = (Model("8B at 1/8 the width", 512, 1792, 8, 2, 64), Model("8B at 1/16 the width", 256, 896, 8, 2, 32))
 _FUSIONS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 _HALVES = {"fusing alone": (True, False), "scheduling alone": (False, True), "neither": (False, False)}
+_CPU_SECONDS = 45  # for a row, since bfloat16 is very slow on a processor without AVX-512
 MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 
 
@@ -133,6 +134,11 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"model": model.name, "tokens": tokens, "hardware": results.hardware(), "rows": rows}
 
 
+def _on_all_ranks(holds: bool) -> bool:
+    dist.all_reduce(least := torch.tensor(int(holds)), dist.ReduceOp.MIN)
+    return bool(least)
+
+
 def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
     dist.init_process_group("gloo")
@@ -150,7 +156,9 @@ def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
         }
         _check(steps["tpbackend"], steps["no fusion"])
         samples: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(30):
+        deadline, rounds = time.monotonic() + _CPU_SECONDS, 0
+        while rounds < 3 or (rounds < 30 and _on_all_ranks(time.monotonic() < deadline)):
+            rounds += 1
             for name, step in steps.items():
                 dist.barrier()
                 start = time.perf_counter()

@@ -45,6 +45,8 @@ def work_of(shard: torch.Tensor, weights: list[torch.Tensor], form: str, ranks: 
 
 def _plainly(shard: torch.Tensor, ranks: int, group: str, layout: Layout) -> torch.Tensor:
     outer, inner, k = shard.shape
+    if outer == 1 < ranks and shard.itemsize > 1 and not layout:  # each view takes the host as long as a small matmul
+        return distributed.all_gather(shard[0], ranks, group)
     # gloo gathers float8 only as bytes.
     sent = shard.view(torch.uint8) if shard.itemsize == 1 else shard
     shards = (

@@ -30,5 +30,7 @@ def permuted(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 def restored(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """The inverse of `permuted`."""
+    if not layout:
+        return tensor
     shape, dims = _parts(layout)
     return permuted(tensor, [*(shape[dim] for dim in dims), *map(dims.index, range(len(dims)))])

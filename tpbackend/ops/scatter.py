@@ -54,9 +54,9 @@ def _scatter(
             multiply(*riders.pop())
 
     def collective(product: torch.Tensor) -> torch.Tensor:
-        dealt = product.view(problem.shape).transpose(0, 1)
-        if ranks == 1 or dealt.numel() == 0:
-            return dealt[0].clone()
+        if ranks == 1 or product.numel() == 0:
+            return product.view(problem.shape)[:, 0].clone()
+        dealt = product if outer == 1 else product.view(problem.shape).transpose(0, 1)
         if merged > 1:
             confirm(call, product.device, kernels, timeout_s, group)
         return restored(distributed.reduce_scatter(permuted(dealt, layout), reduction, ranks, group, ride), layout)
