@@ -24,11 +24,12 @@ def _line(rows: list[Row], path: rates.Path, device: Rates, most_gb_per_s: float
     works, times = [row["work"] for row in rows], np.array([row["us"][path] for row in rows])
     overlaps = path is rates.Path.OVERLAPPED
     matmuls = [costs.kernel_us(row["work"], device) if overlaps else row["us"]["matmul"] for row in rows]
+    rounds = np.array([costs.rounds(work, path, device) for work in works])
 
     def fit_at(rate: float) -> tuple[float, float, float]:
         rest = times - [costs.busy_us(work, path, rate, us) for work, us in zip(works, matmuls, strict=True)]
-        latency = max(np.average(rest, weights=times**-2), 0)
-        return np.sum(((rest - latency) / times) ** 2), latency, rate
+        latency = max(np.average(rest / rounds, weights=(rounds / times) ** 2), 0)
+        return np.sum(((rest - latency * rounds) / times) ** 2), latency, rate
 
     _, _, rough = min(map(fit_at, np.minimum(_GB_PER_S, most_gb_per_s)))
     # Where transfers take far longer than the latency, a slightly wrong rate makes a very wrong latency.

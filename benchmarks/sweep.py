@@ -27,12 +27,12 @@ from . import results, timing
 from .copying_group import new_copying_group
 from .results import Row
 from .rigs import DTYPE, Loopback, Real
-from .shapes import LLAMA_8B, LLAMA_70B, Model, Shape
+from .shapes import LLAMA_8B, LLAMA_70B, OTHERS, Model, Shape
 
 c10d = torch.ops._c10d_functional
 
 RIGS = ("solo", "link", "real", "cpu")
-MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
+MODELS = {model.name.split()[0]: model for model in (LLAMA_8B, LLAMA_70B, *OTHERS)}
 _NARROWING = 16  # of the models on CPU
 _POINT_S = 1.5  # the time to spend on a point on CPU, within the least and the most rounds
 
@@ -225,7 +225,7 @@ def sweep(bench: Bench, points: Sequence[Shape], label: str) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser, most=32768)
-    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=["8B", "70B"])
     parser.add_argument("--only", default="", help="time the rows whose name holds this text")
     parser.add_argument("--profile", type=Path, help="the rates by which to choose; default: the built-in ones")
     parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON and the plot")
@@ -241,7 +241,7 @@ def main() -> None:
         sys.exit(f"No row's name holds {arguments.only!r}.")
     if bench.leads:
         for model in models:
-            if own := [row for row in rows if row["shape"].split()[1] == model.name]:
+            if own := [row for row in rows if row["shape"].partition(" ")[2].startswith(model.name)]:
                 print(f"{model.name}: {summary(own)}")
         stem = arguments.out / f"sweep-{arguments.rig}"
         results.save(stem.with_suffix(".json"), {"rig": arguments.rig, "hardware": bench.hardware, "rows": rows})

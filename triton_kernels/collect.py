@@ -15,7 +15,7 @@ from .state import Call, Need
 from .steps import Branch, Copy, Step, run
 from .tuning import Tile
 
-_SLOT_BYTES = 64 << 20
+SLOT_BYTES = 64 << 20
 _LEAST_ROWS = 1024  # each slice reads the weights again
 _CHUNKS = 4  # the most matmuls in a slice that the copy engine gathers
 _LEAST_PIECE_ROWS = 4
@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 
     def slice_rows(self) -> int:
         """A workspace stays allocated all through a step, so a large product goes through it some rows at a time."""
-        count = min(ceil_div(self.m * self.row_bytes, _SLOT_BYTES), self.m // _LEAST_ROWS)
+        count = min(ceil_div(self.m * self.row_bytes, SLOT_BYTES), self.m // _LEAST_ROWS)
         step = 128 * self.ranks
         return min(ceil_div(self.m, max(count, 1) * step) * step, self.m)
 

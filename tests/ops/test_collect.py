@@ -133,7 +133,7 @@ def test_sum_is_in_float32_and_in_rank_order(ranks, where):
 
 @contextlib.contextmanager
 def in_slices():
-    with mock.patch.multiple(collect, _SLOT_BYTES=1, _LEAST_ROWS=128):
+    with mock.patch.multiple(collect, SLOT_BYTES=1, _LEAST_ROWS=128):
         yield
 
 

@@ -44,6 +44,11 @@ def test_decoding_steps_of_the_8b_model_take_the_low_latency_path():
     assert [choose_path(work, NVLINK).path for work in works] == [Path.PACKETS] * 6
 
 
+def test_all_reduce_in_many_slices_is_plain_over_pcie_where_each_costs_more_than_overlap_gains():
+    paths = {(work.kind, choose_path(work, PCIE).path) for work in layers(32768)}
+    assert paths == {("gather", Path.OVERLAPPED), ("scatter", Path.OVERLAPPED), ("all_reduce", Path.PLAIN)}
+
+
 def test_small_messages_take_no_path_for_the_sake_of_its_estimated_matmul():
     """A fit can give the overlapped path so short a latency that it seems to beat packets, which it does not."""
     rates = PCIE._replace(lines=tuple((0, 1e3, 0, 1e3) if n % 4 == 2 else line for n, line in enumerate(PCIE.lines)))

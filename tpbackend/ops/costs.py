@@ -9,13 +9,13 @@ sees the matmul's own sizes.
 import functools
 from typing import NamedTuple
 
-from ..triton_kernels import packets, tuning
+from ..triton_kernels import collect, packets, tuning
 from ..triton_kernels.launch import Chip, ceil_div
 from .rates import Path, Rates
 
 _IN_WORKSPACE = (Path.SERIAL, Path.OVERLAPPED)
 _LAUNCH_US = 3.0  # the least that a matmul takes
-_BENEFIT_OF_DOUBT = 0.98  # where overlap about ties for the narrowest matmul, it wins for any other
+_BENEFIT_OF_DOUBT = 0.98  # no gather of a forward pass has a matmul as narrow as the one that is assumed
 SLOWNESS = {1: 0.5, 2: 1.0, 4: 2.0}  # of a matmul, by its operands' bytes
 
 
@@ -78,13 +78,23 @@ def busy_us(work: Work, path: Path, gb_per_s: float, matmul_us: float) -> float:
     return max(transfer_us, matmul_us) + min(transfer_us, matmul_us) / work.ranks
 
 
+def rounds(work: Work, path: Path, rates: Rates) -> int:
+    """How often a call pays the latency.
+
+    A large all-reduce goes through a GPU's workspace in slices. On the link rig, each further one costs twice as much.
+    """
+    if path not in _IN_WORKSPACE or work.kind != "all_reduce" or rates.device != "cuda":
+        return 1
+    return max(2 * ceil_div(work.message_bytes * work.ranks, collect.SLOT_BYTES) - 1, 1)
+
+
 def path_times(work: Work, rates: Rates) -> dict[Path, float]:
     times = {}
     for path in rates.paths:
         if path is not Path.PACKETS or work.fits_packets:
             latency_us, gb_per_s = rates.line(work.kind, path, work.is_small)
             matmul_us = (kernel_us if path is Path.OVERLAPPED else library_us)(work, rates)
-            times[path] = latency_us + busy_us(work, path, gb_per_s, matmul_us)
+            times[path] = latency_us * rounds(work, path, rates) + busy_us(work, path, gb_per_s, matmul_us)
     return times
 
 
@@ -107,7 +117,7 @@ def choose_path(work: Work, rates: Rates) -> Choice:
         # One path stands for the workspace. With few rows, a matmul's estimate is off by more than overlap could gain,
         # so it is the serial one, which has the same matmul as its rivals.
         del common[Path.OVERLAPPED if work.is_small else Path.SERIAL]
-    if Path.OVERLAPPED in common:
+    if Path.OVERLAPPED in common and work.kind == "gather":
         common[Path.OVERLAPPED] *= _BENEFIT_OF_DOUBT
     if work.altered:
         del common[Path.PLAIN]
