@@ -56,6 +56,10 @@ class Loopback:
                 memory.view(dtype).copy_(torch.randn(len(memory) // dtype.itemsize, dtype=DTYPE, device="cuda"))
 
     def _provide(self, size: int) -> Memory:
+        if size > len(self.memory[1]):  # the kernels address as much of each peer
+            self.memory = [_random_bytes(size, on_host=self.link and rank > 0) for rank in range(self.ranks)]
+            held, self.dtype = self.dtype, DTYPE
+            self.hold(held)
         self.workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
         return Memory([self.workspace, *self.memory[1:]], mirrored=True, fast_link=not self.link)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support.plugins import install, pass_source
-from tpbackend.benchmarks import results
+from tpbackend.benchmarks import results, rigs
 from tpbackend.benchmarks.__main__ import BENCHMARKS
 from tpbackend.command import checks, doctor, main
 from tpbackend.command.findings import FAILED, OK, SKIPPED, WARNING
@@ -200,6 +200,15 @@ def test_benchmark_names_the_extra_that_it_lacks(monkeypatch):
     monkeypatch.setattr(importlib, "import_module", mock.Mock(side_effect=ModuleNotFoundError(name="transformers")))
     with pytest.raises(SystemExit, match=r"needs transformers.*'bench' extra"):
         main(["bench", "block", "cpu"])
+
+
+def test_rig_gives_its_peers_as_much_memory_as_the_workspace_has(monkeypatch):
+    monkeypatch.setattr(rigs, "_random_bytes", lambda size, on_host: torch.zeros(size, dtype=torch.uint8))
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, device: torch.zeros(size, dtype=dtype))
+    rig = object.__new__(rigs.Loopback)
+    rig.ranks, rig.link, rig.dtype, rig.memory = 3, True, rigs.DTYPE, [torch.zeros(64, dtype=torch.uint8)] * 3
+    sizes = [[len(buffer) for buffer in rig._provide(size).buffers] for size in (32, 128)]
+    assert sizes == [[32, 64, 64], [128] * 3]
 
 
 def test_run_goes_on_without_matplotlib(monkeypatch, tmp_path, capsys):

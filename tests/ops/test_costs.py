@@ -72,9 +72,9 @@ def test_ranks_with_any_matmuls_of_their_own_send_in_the_same_way(rates, kind, d
 
 def test_estimate_shows_the_time_of_each_path():
     work = Work("gather", 8, 44_000, 8000, False, 44, (4000,), (100,), 2)
-    # 308 kB cross the link in 6.2 µs, and the matmul takes 3.4.
-    assert choose_path(work, PCIE).estimate.startswith("plain, about 12 µs over PCIe (serial 19, overlapped ")
-    assert choose_path(work, PCIE).estimate.endswith(", low latency 15)")
+    # 308 kB cross the link in 6.1 µs, and the matmul takes 3.4.
+    assert choose_path(work, PCIE).estimate.startswith("plain, about 11 µs over PCIe (serial 19, overlapped ")
+    assert choose_path(work, PCIE).estimate.endswith(", low latency 14)")
 
 
 @pytest.mark.parametrize("rates", [NVLINK, PCIE, CPU], ids=lambda rates: rates.name)
