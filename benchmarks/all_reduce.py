@@ -5,20 +5,20 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from tpbackend.ops import MATMUL_ALL_REDUCE
-from tpbackend.triton_kernels.fused import collect
-from tpbackend.triton_kernels.launch import chip_of
+from tpbackend.triton_kernels.fused import replicate
+from tpbackend.triton_kernels.launch import chip_of, tuning
 
-from .operators import Problem
+from .operators import Problem, as_compiled, joined, operator_for, partial_product, transfer
 from .rigs import DTYPE, Loopback, Rig
 from .shapes import Shape
 from .timing import Run
 
 
-def _slices(rig: Rig, sizes: collect.Problem) -> Iterator[tuple[slice, str]]:
+def _slices(rig: Rig, sizes: replicate.Problem) -> Iterator[tuple[slice, str]]:
     """The operator's slices of rows, and how it moves each."""
-    for start, stop, by_engine in collect.slices(chip_of(torch.device("cuda", 0)), rig.fast_link, sizes):
-        two_shots = collect.takes_two_shots(rig.fast_link, sizes._replace(m=stop - start))
+    engine_bytes = tuning.engine_bytes(chip_of(torch.device("cuda", 0)), rig.fast_link)
+    for start, stop, by_engine in replicate.slices(engine_bytes, sizes):
+        two_shots = replicate.takes_two_shots(rig.fast_link, sizes._replace(m=stop - start))
         yield slice(start, stop), "engine" if by_engine else "two shots" if two_shots else "one shot"
 
 
@@ -33,7 +33,7 @@ def _all_reduce(rig: Rig, product: torch.Tensor, one_shot: bool) -> torch.Tensor
     return rig.gathered(share)
 
 
-def _expected(rig: Loopback, sizes: collect.Problem, product: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+def _expected(rig: Loopback, sizes: replicate.Problem, product: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     """What the operator owes when no peer sums its share: in place of those sums it fetches what their slots hold."""
     slot = rig.slots[0].view(DTYPE)[: sizes.slice_rows() * sizes.n].normal_().clone()  # as if the peers had pushed
     for rows, way in _slices(rig, sizes):
@@ -56,36 +56,20 @@ def _expected(rig: Loopback, sizes: collect.Problem, product: torch.Tensor, actu
 
 def problem(rig: Rig, shape: Shape) -> Problem:
     rig.hold(DTYPE)
-    (n,), m, ranks, k = shape.widths, shape.tokens, rig.ranks, sum(shape.depths)
-    left = torch.randn(m, k, dtype=DTYPE, device="cuda")
-    # Scaled so that a product is as large as the peers' random numbers, and an error in either shows.
-    right = torch.randn(n, k, dtype=DTYPE, device="cuda").T * k**-0.5
-    right = right.contiguous() if shape.backward else right
-    inputs, weights = [a.contiguous() for a in left.split(shape.depths, 1)], list(right.split(shape.depths))
-    sizes, settings = collect.Problem(ranks, m, n, DTYPE, "sum"), ("auto", 60.0, ranks, rig.group.group_name)
-    one_shot = next(_slices(rig, sizes))[1] == "one shot"
-    received = m * n * DTYPE.itemsize * (ranks - 1) * (ranks if one_shot else 2) // ranks
-    target = torch.empty(received, dtype=torch.uint8, device="cuda")
-
-    def fused() -> list[torch.Tensor]:
-        return MATMUL_ALL_REDUCE(inputs, weights, [], DTYPE, False, False, "sum", *settings)
-
-    def unfused() -> torch.Tensor:
-        product = inputs[0] @ weights[0]
-        for a, b in zip(inputs[1:], weights[1:], strict=True):
-            product.addmm_(a, b)
-        return _all_reduce(rig, product, one_shot)
+    op, (n,), m, ranks = operator_for(shape, rig.group), shape.widths, shape.tokens, rig.ranks
+    left, right, sizes = joined(op.inputs, 1), joined(op.weights, 0), replicate.Problem(ranks, m, n, DTYPE, "sum")
+    one_shot, fused = next(_slices(rig, sizes))[1] == "one shot", as_compiled(op)
 
     def expected() -> list[torch.Tensor]:
         product = left.float() @ right.float()
-        if isinstance(rig, Loopback):
-            return [_expected(rig, sizes, product, *fused())]
-        return [_all_reduce(rig, product, one_shot)]
+        return [
+            _expected(rig, sizes, product, *fused()) if isinstance(rig, Loopback) else _all_reduce(rig, product, False)
+        ]
 
     runs: dict[str, Run] = {
         "tpbackend": fused,
-        "no fusion": unfused,
+        "no fusion": lambda: _all_reduce(rig, partial_product(op), one_shot),
         "matmul": lambda: left @ right,
-        "transfer": lambda: rig.receive(target),
+        "transfer": transfer(rig, m * n * DTYPE.itemsize * (ranks - 1) * (ranks if one_shot else 2) // ranks),
     }
     return Problem(runs, expected)

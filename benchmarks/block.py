@@ -3,14 +3,7 @@
 import argparse
 import contextlib
 import itertools
-import os
-import statistics
-import subprocess
-import sys
-import time
-import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,21 +14,20 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
 from transformers import LlamaConfig, LlamaModel
 
-from tpbackend import profiles
+from tpbackend.cost import profiles
 from tpbackend.triton_kernels.launch import steps as kernel_steps
 
-from . import results, timing
+from . import results, running, timing
 from .copying_group import new_copying_group
 from .llama_plan import shard_layer
 from .rigs import DTYPE, LOOPBACKS, SCALE, Loopback
-from .shapes import LLAMA_8B, LLAMA_70B, Model
+from .shapes import MODELS, Model
 from .sweep import scaled_rates
 
 SCALED = (Model("8B at 1/8 the width", 512, 1792, 8, 2, 64), Model("8B at 1/16 the width", 256, 896, 8, 2, 32))
 _FUSIONS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 _HALVES = {"fusing alone": (True, False), "scheduling alone": (False, True), "neither": (False, False)}
 _CPU_SECONDS = 45  # for a row, since bfloat16 is very slow on a processor without AVX-512
-MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
 
 
 def training_step(
@@ -51,9 +43,7 @@ def training_step(
         positions = whole.rotary_emb(x, torch.arange(tokens // batch)[None])
     layer = whole.layers[0]
     shard_layer(layer, mesh, src_data_rank=None)
-    # Dynamo keeps compiled code by code object, and each contender needs its own.
-    forward = types.FunctionType(_forward.__code__.replace(), globals())
-    compiled = torch.compile(forward, fullgraph=True, dynamic=False, **compile_arguments)
+    compiled = running.compiled(_forward, **compile_arguments)
 
     def step() -> list[torch.Tensor]:
         leaf = x.detach().requires_grad_()
@@ -118,11 +108,11 @@ def _check_on_rig(rig: Loopback, steps: dict[str, timing.Run]) -> None:
 
 
 def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
-    model, rig = MODELS[arguments.model], Loopback(arguments.rig, 8)
+    model, rig = MODELS[arguments.model], Loopback(arguments.rig, arguments.ranks)
     tokens = arguments.tokens or 8192 // (SCALE if arguments.rig == "scale" else 1)
     rig.join(group := new_copying_group(rig))
     copying, free = _mesh(group, "cuda", "copying"), _mesh(dist.group.WORLD, "cuda", "free")
-    ours: dict[str, Any] = {"strict": True, "timeout_s": 60}
+    ours: dict[str, Any] = {"strict": True, "timeout_s": 60, "workspace_mib": arguments.workspace_mib}
     if arguments.rig == "scale":
         ours["profile"] = arguments.out / "scale-rates.json"
         profiles.save(scaled_rates(), "the default rates for NVLink, scaled down", ours["profile"])
@@ -168,14 +158,7 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"model": model.name, "tokens": tokens, "hardware": results.hardware(), "rows": rows}
 
 
-def _on_all_ranks(holds: bool) -> bool:
-    dist.all_reduce(least := torch.tensor(int(holds)), dist.ReduceOp.MIN)
-    return bool(least)
-
-
 def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
-    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
-    dist.init_process_group("gloo")
     gloo, free = _mesh(dist.group.WORLD, "cpu", "gloo"), _mesh(dist.new_group(backend="fake"), "cpu", "free")
     contenders = {
         "tpbackend": (gloo, "tpbackend"),
@@ -189,17 +172,7 @@ def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
             for name, (mesh, backend) in contenders.items()
         }
         _check(steps["tpbackend"], steps["no fusion"])
-        samples: dict[str, list[float]] = {name: [] for name in steps}
-        deadline, rounds = time.monotonic() + _CPU_SECONDS, 0
-        while rounds < 3 or (rounds < 30 and _on_all_ranks(time.monotonic() < deadline)):
-            rounds += 1
-            for name, step in steps.items():
-                dist.barrier()
-                start = time.perf_counter()
-                step()
-                dist.barrier()  # a step lasts until both ranks have finished it
-                samples[name].append((time.perf_counter() - start) * 1000)
-        times = {name: statistics.median(each) for name, each in samples.items()}
+        times = {name: us / 1000 for name, us in timing.on_cpu_ranks(steps, _CPU_SECONDS, range(3, 30)).items()}
         rows.append({"model": model.name, "dtype": str(dtype), "fused": _fused_calls(steps["tpbackend"]), "ms": times})
         if dist.get_rank() == 0:
             shown = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
@@ -209,22 +182,17 @@ def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rig", choices=(*LOOPBACKS, "cpu"))
+    parser = running.new_parser(__doc__, (*LOOPBACKS, "cpu"))
     parser.add_argument("--model", choices=MODELS, default="8B", help="on the GPU rigs")
     parser.add_argument("--batch", type=int, default=2, help="async-TP fuses far less at 1")
     parser.add_argument("--tokens", type=int, help="in the batch; default: 8192, and 1024 on scale and on CPUs")
+    parser.add_argument("--workspace-mib", type=float, help="the option of that name")
     parser.add_argument("--passes", action="store_true", help="on a GPU, also time fusing and scheduling each alone")
     parser.add_argument("--profile", action="store_true", help="on a GPU, show when each kernel starts and ends")
-    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON")
     arguments = parser.parse_args()
     if arguments.batch < 1 or (arguments.tokens or 1024) % (8 * arguments.batch):
         parser.error("--tokens must be a multiple of 8 times --batch")
-    if arguments.rig == "cpu" and "WORLD_SIZE" not in os.environ:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        sys.exit(subprocess.call([*torchrun, "-m", f"{__package__}.block", *sys.argv[1:]]))
-    if arguments.rig != "cpu":
-        results.require_gpu()
+    running.start(arguments.rig, __spec__.name)
     run = on_cpu(arguments) if arguments.rig == "cpu" else on_gpu(arguments)
     if dist.get_rank() == 0:
         name = f"block-{arguments.rig}-{arguments.model}-batch{arguments.batch}.json"

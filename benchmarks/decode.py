@@ -1,8 +1,5 @@
 """Time a decoding step of Llama 3 blocks, replayed from a CUDA graph, and its all-reduce and norm alone."""
 
-import argparse
-import types
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,25 +7,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import tpbackend
-from tpbackend.runtime.device import PacketWorkspace
 from tpbackend.runtime.groups import state_of
+from tpbackend.runtime.kernel_workspace import PacketWorkspace
 from tpbackend.triton_kernels.transports import packets
 
-from . import results, timing
+from . import results, running, timing
 from .copying_group import new_copying_group
-from .rigs import DTYPE, Loopback
-from .shapes import LLAMA_8B, LLAMA_70B, Model
+from .rigs import Loopback, random
+from .shapes import MODELS, Model
 
 c10d = torch.ops._c10d_functional
 
-MODELS = {"8B": LLAMA_8B, "70B": LLAMA_70B}
-RANKS = 8
 _BLOCKS = 4  # so that the weights do not stay in the L2 cache
 _EPSILON = 1e-5
-
-
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=DTYPE, device="cuda")
 
 
 def _norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -36,15 +27,15 @@ def _norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _EPSILON)).to(x.dtype)
 
 
-def _block(model: Model, tokens: int, context: int) -> dict[str, torch.Tensor]:
+def _block(model: Model, ranks: int, tokens: int, context: int) -> dict[str, torch.Tensor]:
     """One rank's share, with q, k and v joined and gate and up joined, as serving engines hold them."""
-    hidden, mlp = model.hidden, model.intermediate // RANKS
-    q, kv = (heads // RANKS * model.head_size for heads in (model.heads, model.kv_heads))
+    hidden, mlp = model.hidden, model.intermediate // ranks
+    q, kv = (heads // ranks * model.head_size for heads in (model.heads, model.kv_heads))
     matrices = {"qkv": (q + 2 * kv, hidden), "out": (hidden, q), "gate_up": (2 * mlp, hidden), "down": (hidden, mlp)}
-    cache = (tokens, model.kv_heads // RANKS, context, model.head_size)
+    cache = (tokens, model.kv_heads // ranks, context, model.head_size)
     return {
-        **{name: _random(*shape) * shape[1] ** -0.5 for name, shape in matrices.items()},
-        **{"keys": _random(*cache), "values": _random(*cache), "first": _random(hidden), "second": _random(hidden)},
+        **{name: random(*shape) * shape[1] ** -0.5 for name, shape in matrices.items()},
+        **{"keys": random(*cache), "values": random(*cache), "first": random(hidden), "second": random(hidden)},
     }
 
 
@@ -69,19 +60,13 @@ def _step(x: torch.Tensor, normed: torch.Tensor, angles: torch.Tensor, blocks: l
     return x, normed
 
 
-def _compiled(function: Any, **settings: Any) -> Any:
-    # Dynamo keeps compiled code by code object, and each contender needs its own.
-    copy = types.FunctionType(function.__code__.replace(), globals())
-    return torch.compile(copy, fullgraph=True, dynamic=False, **settings)
-
-
 def time_steps(rig: Loopback, model: Model, tokens: int, context: int, profile: bool) -> dict[str, float]:
-    x, angles = _random(tokens, model.hidden), _random(2, tokens, 1, model.head_size)
-    inputs = (x, x.clone(), angles, [_block(model, tokens, context) for _ in range(_BLOCKS)])
+    x, angles = random(tokens, model.hidden), random(2, tokens, 1, model.head_size)
+    inputs = (x, x.clone(), angles, [_block(model, rig.ranks, tokens, context) for _ in range(_BLOCKS)])
     contenders = {
-        "tpbackend": (_compiled(_step, backend="tpbackend", options={"strict": True}), rig.group.group_name),
-        "no fusion": (_compiled(_step), rig.group.group_name),
-        "communication free": (_compiled(_step), dist.group.WORLD.group_name),
+        "tpbackend": (running.compiled(_step, backend="tpbackend", options={"strict": True}), rig.group.group_name),
+        "no fusion": (running.compiled(_step), rig.group.group_name),
+        "communication free": (running.compiled(_step), dist.group.WORLD.group_name),
     }
     runs = {name: lambda step=step, group=group: step(*inputs, group) for name, (step, group) in contenders.items()}
     runs["tpbackend"]()
@@ -100,15 +85,18 @@ def _sum_and_norm(parts: torch.Tensor, residual: torch.Tensor, weight: torch.Ten
 
 
 def time_kernel(rig: Loopback, model: Model, tokens: int) -> dict[str, float]:
-    product, residual, weight = _random(tokens, model.hidden), _random(tokens, model.hidden), _random(model.hidden)
-    norm, unfused, alone = packets.Norm(residual, weight, _EPSILON), _compiled(_sum_and_norm), _compiled(_sum_and_norm)
+    product, residual, weight = random(tokens, model.hidden), random(tokens, model.hidden), random(model.hidden)
+    norm, unfused, alone = (
+        packets.Norm(residual, weight, _EPSILON),
+        running.compiled(_sum_and_norm),
+        running.compiled(_sum_and_norm),
+    )
 
     def fused(way: int) -> timing.Run:
-        exchange = packets.Exchange(way, RANKS, tokens, product[0].nbytes // packets.WORD)
+        exchange = packets.Exchange(way, rig.ranks, tokens, product[0].nbytes // packets.WORD)
         need = exchange.requirements()
-        workspace = state_of(rig.group.group_name, product.device).workspace(PacketWorkspace, need, "a benchmark", 60.0)
-        assert workspace is not None
-        return lambda: workspace.run(packets.reduce_and_normalize, 0, 60.0, exchange, product, norm)
+        workspace = state_of(rig.group, product.device).workspace(PacketWorkspace, need, "a benchmark", 60.0)
+        return lambda: workspace.run(lambda call: packets.reduce_and_normalize(call, exchange, product, norm), 0, 60.0)
 
     runs = {
         "one shot": fused(packets.ONE_SHOT.value),
@@ -120,17 +108,14 @@ def time_kernel(rig: Loopback, model: Model, tokens: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rig", choices=("solo", "link"))
+    parser = running.new_parser(__doc__, ("solo", "link"))
     parser.add_argument("--model", choices=MODELS, default="8B")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 64], help="sequences in the batch")
     parser.add_argument("--context", type=int, default=512, help="tokens in each sequence's cache")
     parser.add_argument("--profile", action="store_true", help="show when each kernel starts and ends")
-    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON")
     arguments = parser.parse_args()
-    results.require_gpu()
-    model = MODELS[arguments.model]
-    rig = Loopback(arguments.rig, RANKS)
+    running.start(arguments.rig, __spec__.name)
+    model, rig = MODELS[arguments.model], Loopback(arguments.rig, arguments.ranks)
     rig.join(new_copying_group(rig))
     print(f"{arguments.rig} rig, {model.name}, microseconds a block or a kernel: {results.hardware()}")
     rows = []

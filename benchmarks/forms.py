@@ -1,29 +1,24 @@
 """Time the gather of logits, and the gathers that contract over their rows, beside their unfused forms."""
 
-import argparse
 from collections.abc import Iterator
 
 import torch
 
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER
-from tpbackend.triton_kernels.fused import collect
+from tpbackend.ops import AllGatherMatmul, MatmulAllGather
+from tpbackend.triton_kernels.fused import replicate
 
-from . import results, timing
-from .operators import Problem
-from .rigs import DTYPE, LOOPBACKS, SCALE, Loopback
+from . import results, running, timing
+from .operators import Problem, as_compiled, settings_of
+from .rigs import DTYPE, LOOPBACKS, SCALE, Loopback, random
 from .shapes import LLAMA_8B, LLAMA_70B
 
 _VOCABULARY = 128256
 
 
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=DTYPE, device="cuda")
-
-
 def _logits(rig: Loopback, tokens: int, k: int) -> Problem:
-    n, settings = _VOCABULARY // rig.ranks // 8 * 8, ("auto", 60.0, rig.ranks, rig.group.group_name)
-    x, weight = _random(tokens, k), _random(n, k).T * k**-0.5
-    height = collect.Problem(rig.ranks, tokens, n, DTYPE, None).slice_rows()
+    n = _VOCABULARY // rig.ranks // 8 * 8
+    x, weight = random(tokens, k), random(n, k).T * k**-0.5
+    height = replicate.Problem(rig.ranks, tokens, n, DTYPE, None).slice_rows()
 
     def unfused() -> torch.Tensor:
         return rig.gathered(x @ weight).transpose(0, 1).flatten(1)
@@ -33,22 +28,19 @@ def _logits(rig: Loopback, tokens: int, k: int) -> Problem:
         whole = torch.cat([rig.in_slots(rows) for rows in (x @ weight).split(height)], 1)
         return [whole.transpose(0, 1).flatten(1).float()]
 
-    def fused() -> list[torch.Tensor]:
-        return MATMUL_ALL_GATHER([x], [weight], [], DTYPE, False, False, True, *settings)
-
+    fused = as_compiled(MatmulAllGather(settings_of(rig.group), [x], [weight], DTYPE, side_by_side=True))
     return Problem({"tpbackend": fused, "no fusion": unfused, "matmul": lambda: x @ weight}, expected)
 
 
 def _weight_gradient(rig: Loopback, form: str, tokens: int, k: int, widths: tuple[int, ...]) -> Problem:
-    shard, whole = _random(tokens // rig.ranks, k), _random(tokens, k)
-    weights = [_random(tokens, n).T if form == "W @ G" else _random(tokens, n) for n in widths]
-    settings = ("auto", 60.0, rig.ranks, rig.group.group_name)
+    shard, whole = random(tokens // rig.ranks, k), random(tokens, k)
+    weights = [random(tokens, n).T if form == "W @ G" else random(tokens, n) for n in widths]
 
     def products(rows: torch.Tensor) -> list[torch.Tensor]:
         return [w.to(rows.dtype) @ rows if form == "W @ G" else rows.T @ w.to(rows.dtype) for w in weights]
 
     runs: dict[str, timing.Run] = {
-        "tpbackend": lambda: ALL_GATHER_MATMUL(shard[None], weights, [], DTYPE, False, form, False, *settings),
+        "tpbackend": as_compiled(AllGatherMatmul(settings_of(rig.group), shard[None], weights, DTYPE, form=form)),
         "no fusion": lambda: products(rig.gathered(shard).flatten(0, 1)),
         "matmul": lambda: products(whole),
     }
@@ -69,11 +61,8 @@ def problems(rig: Loopback) -> Iterator[tuple[str, Problem]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rig", choices=LOOPBACKS)
-    parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8)
-    arguments = parser.parse_args()
-    results.require_gpu()
+    arguments = running.new_parser(__doc__, LOOPBACKS).parse_args()
+    running.start(arguments.rig, __name__)
     rig = Loopback(arguments.rig, arguments.ranks)
     print(f"{arguments.rig} rig, {rig.ranks} ranks, bf16: {results.hardware()}")
     print(f"{'microseconds':34}{'tpbackend':>11}{'no fusion':>11}{'matmul':>11}")

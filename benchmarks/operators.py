@@ -1,19 +1,22 @@
 """One fused operator beside its rivals."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
+from tpbackend import ops
+from tpbackend.ops.dispatch import register
 
-from .rigs import DTYPE, Rig
+from .rigs import DTYPE, Rig, random
 from .shapes import Shape
 from .timing import Run
 
 FLOAT8 = torch.float8_e4m3fn
-_SETTINGS = ("auto", 60.0)  # kernels, timeout_s
 
 
 @contextlib.contextmanager
@@ -42,148 +45,126 @@ class Problem:
                 raise AssertionError(f"row {error.argmax()} has a relative error of {error.max():.3g}")
 
 
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=DTYPE, device="cuda")
+def settings_of(group: dist.ProcessGroup) -> ops.Settings:
+    return ops.Settings(group.group_name, group.size(), timeout_s=60.0)
 
 
-def _weight(k: int, n: int, shape: Shape) -> torch.Tensor:
-    # Scaled so that a product is as large as the peers' random numbers, and an error in either shows.
-    return (_random(k, n) if shape.backward else _random(n, k).T) * k**-0.5
+def as_compiled(op: ops.FusedOp) -> Run:
+    """The call that compiled code makes."""
+    return functools.partial(register(type(op)), *op.arguments)
 
 
-def _joined(weights: list[torch.Tensor], dim: int, shape: Shape) -> torch.Tensor:
-    return torch.cat(weights, dim) if shape.backward else torch.cat([weight.T for weight in weights], 1 - dim).T
+def operator_for(shape: Shape, group: dist.ProcessGroup, device: str = "cuda", dtype: torch.dtype = DTYPE) -> Any:
+    """With random operands. A product is about as large as the peers' numbers, so that an error in either shows."""
+    m, ranks, settings = shape.tokens, group.size(), settings_of(group)
+
+    def operand(rows: int, columns: int, factor: float = 1) -> torch.Tensor:
+        values = torch.randn(rows, columns, dtype=dtype, device=device)
+        return values.to(FLOAT8) if shape.float8 else values * factor
+
+    factor = sum(shape.depths) ** -0.5
+    weights = [
+        operand(k, n, factor) if shape.backward else operand(n, k, factor).T for k in shape.depths for n in shape.widths
+    ]
+    row_scale = torch.rand(m, 1, device=device) + 0.5  # every contender already has the scales of all rows
+    scales = [x for n in shape.widths for x in (row_scale, (torch.rand(1, n, device=device) + 0.5) * factor, None)]
+    product = (weights, dtype, scales if shape.float8 else [], shape.float8 == "fast")
+    if shape.kind == "gather":
+        return ops.AllGatherMatmul(settings, operand(m // ranks, *shape.depths)[None], *product, keep=True)
+    inputs = [operand(m, k) for k in shape.depths]
+    if shape.kind == "scatter":
+        return ops.MatmulReduceScatter(settings, inputs, *product, inner=m // ranks)
+    return ops.MatmulAllReduce(settings, inputs, *product)
 
 
-def _transfer(rig: Rig, shard_elements: int, dtype: torch.dtype = DTYPE) -> Run:
-    target = torch.empty(shard_elements * (rig.ranks - 1) * dtype.itemsize, dtype=torch.uint8, device="cuda")
-    return lambda: rig.receive(target)
+def joined(matrices: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """With the layout that they have."""
+    if len(matrices) == 1:
+        return matrices[0]
+    if matrices[0].itemsize == 1:
+        return joined([each.bfloat16() for each in matrices], dim).to(FLOAT8)
+    return torch.cat(matrices, dim) if matrices[0].is_contiguous() else torch.cat([x.T for x in matrices], 1 - dim).T
 
 
-def _gather(rig: Rig, shape: Shape) -> Problem:
-    (k,), group = shape.depths, rig.group.group_name
-    shard, weights = _random(shape.tokens // rig.ranks, k), [_weight(k, n, shape) for n in shape.widths]
-    whole, joined, shard_3d = _random(shape.tokens, k), _joined(weights, 1, shape), shard[None]
+def _multiply(op: Any, a: torch.Tensor, b: torch.Tensor, column_scale: Any) -> torch.Tensor:
+    if not op.epilogue:
+        return a @ b
+    return torch._scaled_mm(a, b, op.epilogue[0], column_scale, out_dtype=op.dtype, use_fast_accum=op.fast_accumulation)
 
-    def unfused() -> list[torch.Tensor]:
-        rig.all_gather(rows := shard.new_empty(shape.tokens, k), shard)
-        return [rows @ weight for weight in weights]
+
+def gathered_products(op: Any, rows: torch.Tensor) -> list[torch.Tensor]:
+    """By cuBLAS, one weight at a time."""
+    return [_multiply(op, rows, w, op.epilogue and op.epilogue[3 * at + 1]) for at, w in enumerate(op.weights)]
+
+
+def partial_product(op: Any) -> torch.Tensor:
+    """By cuBLAS, one term at a time."""
+    product = _multiply(op, op.inputs[0], op.weights[0], op.epilogue and op.epilogue[1])
+    for a, b in zip(op.inputs[1:], op.weights[1:], strict=True):
+        product.addmm_(a, b)
+    return product
+
+
+def transfer(rig: Rig, size: int) -> Run:
+    return functools.partial(rig.receive, torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+
+def _gather(rig: Rig, op: Any) -> Problem:
+    shard, count, group, scales = op.shard[0], len(op.weights), op.settings.group, op.epilogue[1::3]
+    whole, weight = random(rig.ranks * len(shard), shard.shape[1]).to(shard.dtype), joined(op.weights, 1)
+    scale, as_bytes = scales and torch.cat(scales, 1), shard.view(torch.uint8)
+
+    def async_tp() -> object:
+        if not scales:
+            return torch.ops.symm_mem.fused_all_gather_matmul(shard, op.weights, 0, group)
+        rest = ([None] * count, [None] * count, [DTYPE] * count, [op.fast_accumulation] * count)
+        return torch.ops.symm_mem.fused_all_gather_scaled_matmul(
+            shard, op.weights, op.epilogue[0], scales, 0, group, *rest
+        )
 
     def expected() -> list[torch.Tensor]:
         rows = rig.exact_gather(shard).float()
-        return [*(rows @ weight.float() for weight in weights), rows]
+        products = rows @ weight.float() * (op.epilogue[0] * scale if scales else 1)
+        return [*products.split([each.shape[1] for each in op.weights], 1), rows]
 
     runs: dict[str, Run] = {
-        "tpbackend": lambda: ALL_GATHER_MATMUL(
-            shard_3d, weights, [], DTYPE, False, "G @ W", True, *_SETTINGS, rig.ranks, group
-        ),
-        "async-TP": lambda: torch.ops.symm_mem.fused_all_gather_matmul(shard, weights, 0, group),
-        "no fusion": unfused,
-        "matmul": lambda: whole @ joined,
-        "transfer": _transfer(rig, shard.numel()),
+        "tpbackend": as_compiled(op),
+        "async-TP": async_tp,
+        "no fusion": lambda: gathered_products(op, rig.gathered(as_bytes).view(shard.dtype).flatten(0, 1)),
+        "matmul": lambda: _multiply(op, whole, weight, scale),
+        "transfer": transfer(rig, shard.nbytes * (rig.ranks - 1)),
     }
     return Problem(runs, expected)
 
 
-def _scatter(rig: Rig, shape: Shape) -> Problem:
-    (n,), group, rows = shape.widths, rig.group.group_name, shape.tokens // rig.ranks
-    inputs, weights = [_random(shape.tokens, k) for k in shape.depths], [_weight(k, n, shape) for k in shape.depths]
-    left, right, inputs_3d = torch.cat(inputs, 1), _joined(weights, 0, shape), [a[None] for a in inputs]
+def _scatter(rig: Rig, op: Any) -> Problem:
+    left, right, scales, (m, n), group = (
+        joined(op.inputs, 1),
+        joined(op.weights, 0),
+        op.epilogue[:2],
+        op.shape,
+        op.settings.group,
+    )
 
-    def unfused() -> torch.Tensor:
-        partial = inputs[0] @ weights[0]
-        for a, b in zip(inputs[1:], weights[1:], strict=True):
-            partial.addmm_(a, b)
-        out = partial.new_empty(rows, n)
-        rig.reduce_scatter(out, partial, spent=True)
-        return out
-
-    runs: dict[str, Run] = {
-        "tpbackend": lambda: MATMUL_REDUCE_SCATTER(
-            inputs_3d, weights, [], DTYPE, False, False, rows, "sum", *_SETTINGS, rig.ranks, group
-        ),
-        # async-TP cannot fuse a sum of matmuls, so it gets them already joined into one.
-        "async-TP": lambda: torch.ops.symm_mem.fused_matmul_reduce_scatter(left, right, "sum", 0, group),
-        "no fusion": unfused,
-        "matmul": lambda: left @ right,
-        "transfer": _transfer(rig, rows * n),
-    }
-    return Problem(runs, lambda: [rig.exact_sum(left.float() @ right.float())])
-
-
-def _float8_weight(k: int, n: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A weight, and the scales of its columns."""
-    return _random(n, k).to(FLOAT8).T, _scales(1, n) * k**-0.5
-
-
-def _scales(*shape: int) -> torch.Tensor:
-    return torch.rand(shape, device="cuda") + 0.5
-
-
-def _float8_gather(rig: Rig, shape: Shape) -> Problem:
-    """Every contender already has the scales of all rows."""
-    (k,), group, fast, count = shape.depths, rig.group.group_name, shape.float8 == "fast", len(shape.widths)
-    shard, whole = (_random(rows, k).to(FLOAT8) for rows in (shape.tokens // rig.ranks, shape.tokens))
-    row_scale, pairs = _scales(shape.tokens, 1), [_float8_weight(k, n) for n in shape.widths]
-    weights, scales = map(list, zip(*pairs, strict=True))
-    joined, joined_scale = _float8_weight(k, sum(shape.widths))
-    shard_3d, epilogue = shard[None], [part for scale in scales for part in (row_scale, scale, None)]
-    settings = ([None] * count, [None] * count, [DTYPE] * count, [fast] * count)
-
-    def gathered() -> torch.Tensor:
-        out = torch.empty_like(whole)
-        rig.all_gather(out.view(torch.uint8), shard.view(torch.uint8))
-        return out
-
-    def multiply(a: torch.Tensor, b: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        return torch._scaled_mm(a, b, row_scale, scale, out_dtype=DTYPE, use_fast_accum=fast)
-
-    def unfused() -> list[torch.Tensor]:
-        rows = gathered()
-        return [multiply(rows, *pair) for pair in pairs]
-
-    def expected() -> list[torch.Tensor]:
-        rows = rig.exact_gather(shard).float()
-        return [*(rows @ weight.float() * row_scale * scale for weight, scale in pairs), rows]
+    def async_tp() -> object:
+        """It cannot fuse a sum of matmuls, so it gets them already joined into one."""
+        if not scales:
+            return torch.ops.symm_mem.fused_matmul_reduce_scatter(left, right, "sum", 0, group)
+        rest = ("sum", 0, 0, group, [m, n], None, None, DTYPE, op.fast_accumulation)
+        return torch.ops.symm_mem.fused_scaled_matmul_reduce_scatter(left, right, *scales, *rest)
 
     runs: dict[str, Run] = {
-        "tpbackend": lambda: ALL_GATHER_MATMUL(
-            shard_3d, weights, epilogue, DTYPE, fast, "G @ W", True, *_SETTINGS, rig.ranks, group
+        "tpbackend": as_compiled(op),
+        "async-TP": async_tp,
+        "no fusion": lambda: rig.reduce_scatter(
+            left.new_empty(op.inner, n, dtype=DTYPE), partial_product(op), spent=True
         ),
-        "async-TP": lambda: torch.ops.symm_mem.fused_all_gather_scaled_matmul(
-            shard, weights, row_scale, scales, 0, group, *settings
-        ),
-        "no fusion": unfused,
-        "matmul": lambda: multiply(whole, joined, joined_scale),
-        "transfer": _transfer(rig, shard.numel(), FLOAT8),
+        "matmul": lambda: _multiply(op, left, right, scales and scales[1]),
+        "transfer": transfer(rig, op.inner * n * DTYPE.itemsize * (rig.ranks - 1)),
     }
-    return Problem(runs, expected)
-
-
-def _float8_scatter(rig: Rig, shape: Shape) -> Problem:
-    (k,), (n,), group, fast = shape.depths, shape.widths, rig.group.group_name, shape.float8 == "fast"
-    left, row_scale, rows = _random(shape.tokens, k).to(FLOAT8), _scales(shape.tokens, 1), shape.tokens // rig.ranks
-    (right, scale), left_3d = _float8_weight(k, n), left[None]
-
-    def multiply() -> torch.Tensor:
-        return torch._scaled_mm(left, right, row_scale, scale, out_dtype=DTYPE, use_fast_accum=fast)
-
-    runs: dict[str, Run] = {
-        "tpbackend": lambda: MATMUL_REDUCE_SCATTER(
-            [left_3d], [right], [row_scale, scale, None], DTYPE, fast, False, rows, "sum", *_SETTINGS, rig.ranks, group
-        ),
-        "async-TP": lambda: torch.ops.symm_mem.fused_scaled_matmul_reduce_scatter(
-            left, right, row_scale, scale, "sum", 0, 0, group, [shape.tokens, n], None, None, DTYPE, fast
-        ),
-        "no fusion": lambda: rig.reduce_scatter(left.new_empty(rows, n, dtype=DTYPE), multiply(), spent=True),
-        "matmul": multiply,
-        "transfer": _transfer(rig, rows * n),
-    }
-    return Problem(runs, lambda: [rig.exact_sum(left.float() @ right.float() * row_scale * scale)])
+    return Problem(runs, lambda: [rig.exact_sum(functools.reduce(torch.mul, scales, left.float() @ right.float()))])
 
 
 def problem(rig: Rig, shape: Shape) -> Problem:
     rig.hold(FLOAT8 if shape.float8 and shape.kind == "gather" else DTYPE)
-    if shape.float8:
-        return _float8_gather(rig, shape) if shape.kind == "gather" else _float8_scatter(rig, shape)
-    return _gather(rig, shape) if shape.kind == "gather" else _scatter(rig, shape)
+    return (_gather if shape.kind == "gather" else _scatter)(rig, operator_for(shape, rig.group))

@@ -12,7 +12,7 @@ from torch import fx
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tpbackend
-from tpbackend.pipeline import Pipeline
+from tpbackend.pipeline.runner import Pipeline
 
 c10d = torch.ops._c10d_functional
 RANKS, WIDTH = 4, 8

@@ -1,19 +1,14 @@
 """Time every path on this machine, and write the rates that fit, for the option `profile`."""
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from tpbackend import profiles
-from tpbackend.ops import costs, rates
-from tpbackend.ops.dispatch import AUTO
-from tpbackend.ops.rates import Rates
+from tpbackend.cost import model, profiles, rates
+from tpbackend.cost.rates import Rates
 from tpbackend.triton_kernels.launch import chip_of
 
-from . import results, sweep
+from . import running, sweep
 from .results import Row
 from .shapes import LLAMA_8B
 
@@ -24,13 +19,12 @@ def _line(rows: list[Row], path: rates.Path, device: Rates, most_gb_per_s: float
     """The latency and rate with the least squares of relative errors."""
     works, times = [row["work"] for row in rows], np.array([row["us"][path] for row in rows])
     overlaps = path is rates.Path.OVERLAPPED
-    matmuls = [costs.kernel_us(row["work"], device) if overlaps else row["us"]["matmul"] for row in rows]
-    rounds = np.array([costs.rounds(work, path, device) for work in works])
+    matmuls = [model.kernel_us(row["work"], device) if overlaps else row["us"]["matmul"] for row in rows]
 
     def fit_at(rate: float) -> tuple[float, float, float]:
-        rest = times - [costs.busy_us(work, path, rate, us) for work, us in zip(works, matmuls, strict=True)]
-        latency = max(np.average(rest / rounds, weights=(rounds / times) ** 2), 0)
-        return np.sum(((rest - latency * rounds) / times) ** 2), latency, rate
+        rest = times - [model.busy_us(work, path, rate, us) for work, us in zip(works, matmuls, strict=True)]
+        latency = max(np.average(rest, weights=times**-2), 0)
+        return np.sum(((rest - latency) / times) ** 2), latency, rate
 
     _, _, rough = min(map(fit_at, np.minimum(_GB_PER_S, most_gb_per_s)))
     # Where transfers take far longer than the latency, a slightly wrong rate makes a very wrong latency.
@@ -55,10 +49,10 @@ def fit(rows: list[Row], device: Rates) -> Rates:
 def _device(bench: sweep.Bench, rows: list[Row]) -> Rates:
     def teraflops(row: Row) -> float:
         work = row["work"]
-        flops = 2 * work.rows * sum(work.depths) * sum(work.widths) * costs.SLOWNESS[work.itemsize]
+        flops = 2 * work.rows * sum(work.depths) * sum(work.widths) * model.SLOWNESS[work.itemsize]
         return flops / row["us"]["matmul"] / 1e6
 
-    source = bench.random(64 << 20)
+    source = torch.randn(64 << 20, dtype=bench.dtype, device=bench.device)
     target, heaviest = torch.empty_like(source), max((row["work"] for row in rows), key=lambda work: work.rows)
     memory = 2 * source.nbytes / bench.microseconds({"copy": lambda: target.copy_(source)}, heaviest)["copy"] / 1e3
     multiprocessors = chip_of(source.device).multiprocessors if bench.device == "cuda" else 1
@@ -67,13 +61,10 @@ def _device(bench: sweep.Bench, rows: list[Row]) -> Rates:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    sweep.add_arguments(parser, most=8192)
-    parser.add_argument("--out", type=Path, default=results.FOLDER / "profile.json", help="the file to write")
-    arguments = parser.parse_args()
+    arguments = sweep.new_parser(__doc__, 8192, running.FOLDER / "profile.json").parse_args()
     bench = sweep.start(arguments, f"{__package__}.profile")
     points = sweep.shapes([LLAMA_8B], bench.group.size(), arguments.rig == "cpu", arguments.most)
-    rows = sweep.sweep(bench, list(points), AUTO)
+    rows = sweep.sweep(bench, list(points), None)
     fitted = fit(rows, _device(bench, rows))
     if bench.leads:
         profiles.save(fitted, f"{arguments.rig} rig, {bench.group.size()} ranks, {bench.hardware}", arguments.out)

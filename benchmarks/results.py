@@ -10,15 +10,9 @@ import torch
 import triton
 
 FORMAT_VERSION = 1
-FOLDER = Path("build/benchmarks")
 COLOURS = {"tpbackend": "#1b6ca8", "async-TP": "#e08a1e", "no fusion": "#a5a5a5"}
 
 Row = dict[str, Any]
-
-
-def require_gpu() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU, and PyTorch sees none.")
 
 
 def hardware() -> str:

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
 import torch
@@ -13,12 +12,14 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from tpbackend.runtime import loopback
+from tpbackend.ops import replay
+from tpbackend.runtime import loopback, topology
+from tpbackend.runtime.groups import state_of
 from tpbackend.runtime.memory import Memory
 from tpbackend.runtime.sharing import gpu_sharing
-from tpbackend.triton_kernels.device.state import RECEIVED, Call
-from tpbackend.triton_kernels.fused import collect, scatter
-from tpbackend.triton_kernels.launch import driver, replay, tuning
+from tpbackend.triton_kernels.device.state import RECEIVED
+from tpbackend.triton_kernels.fused import replicate, scatter
+from tpbackend.triton_kernels.launch import driver, tuning
 
 from . import timing
 from .partitions import partitions
@@ -29,6 +30,10 @@ SCALE = 8  # how many times fewer SMs and tokens the scale rig has, and how much
 SCALE_MULTIPROCESSORS = 16
 
 Fill = Callable[[torch.Tensor], object]
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=DTYPE, device="cuda")
 
 
 def _bytes(size: int, *, on_host: bool) -> torch.Tensor:
@@ -48,10 +53,8 @@ def _shrink() -> Callable[[], torch.cuda.Stream]:
     timing.capture_on(part.new_stream())
     side = part.new_stream()
     symmetric_memory._get_backend_stream = lambda priority=0: side
-    scatter._SLOT_BYTES //= SCALE
-    collect.SLOT_BYTES //= SCALE
-    collect._LEAST_ROWS //= SCALE
-    collect._ROUND_BYTES[True] //= SCALE
+    tuning.SLICE_BYTES //= SCALE
+    replicate._ROUND_BYTES[True] //= SCALE
     tuning.LARGE_MESSAGE //= SCALE
     return part.new_stream
 
@@ -63,6 +66,7 @@ class Loopback:
 
     def __init__(self, name: str, ranks: int) -> None:
         self.name, self.ranks, self.on_host, self.fast_link = name, ranks, name != "solo", name != "link"
+        topology.has_fast_links = lambda: self.fast_link
         self.new_stream = _shrink() if name == "scale" else torch.cuda.Stream
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         self.dtype, self.moved_bytes = DTYPE, 0
@@ -80,7 +84,7 @@ class Loopback:
 
     def _random(self, memory: torch.Tensor) -> None:
         """The bytes of another type would read as NaNs and giants."""
-        memory.view(self.dtype).copy_(torch.randn(len(memory) // self.dtype.itemsize, dtype=DTYPE, device="cuda"))
+        memory.view(self.dtype).copy_(random(len(memory) // self.dtype.itemsize))
 
     def _peer(self, size: int) -> torch.Tensor:
         self._peers.append(_bytes(-(-size // 2048) * 2048, on_host=self.on_host))
@@ -182,10 +186,9 @@ class Loopback:
         If pushes are `answered`, each peer sends this rank some of its numbers in return.
         """
 
-        def run(plan: Any, chip: Any, call: Call, *operands: object) -> None:
-            before = int(call.state[RECEIVED.value])
-            run_plan(plan, chip, call._replace(graphs=None), *operands)
-            self.moved_bytes += 16 * (int(call.state[RECEIVED.value]) - before)
+        def received() -> int:
+            workspaces = state_of(self.group, torch.device("cuda", 0)).workspaces
+            return 16 * sum(int(each.state[RECEIVED.value]) for each in workspaces)
 
         def copy(stream: int, target: int, source: int, size: int) -> None:
             for slot in self.slots[1:]:
@@ -194,9 +197,10 @@ class Loopback:
                     return copy_bytes(stream, self.slots[0].data_ptr() + offset, target, size)
             return copy_bytes(stream, target, source, size)
 
-        run_plan, copy_bytes, self.moved_bytes = replay.run, driver.copy, 0
-        with mock.patch.object(replay, "run", run), mock.patch.object(driver, "copy", copy):
+        copy_bytes, self.moved_bytes = driver.copy, -received()
+        with mock.patch.object(replay, "run", lambda fused, *_: fused()), mock.patch.object(driver, "copy", copy):
             yield
+        self.moved_bytes += received()
 
 
 class Real:
@@ -216,13 +220,12 @@ class Real:
     def hold(self, dtype: torch.dtype) -> None:
         """Real peers bring their own numbers."""
 
-    def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> None:
-        dist.all_gather_into_tensor(out, shard)
+    def gathered(self, own: torch.Tensor) -> torch.Tensor:
+        dist.all_gather_into_tensor(parts := own.new_empty(self.ranks, *own.shape), own)
+        return parts
 
     def exact_gather(self, shard: torch.Tensor) -> torch.Tensor:
-        out = shard.new_empty(self.ranks * len(shard), shard.shape[1])
-        self.all_gather(out.view(torch.uint8), shard.view(torch.uint8))
-        return out
+        return self.gathered(shard.view(torch.uint8)).view(shard.dtype).flatten(0, 1)
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, spent: bool = False) -> None:
         dist.reduce_scatter_tensor(out, whole)

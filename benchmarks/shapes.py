@@ -44,6 +44,7 @@ class Model:
 LLAMA_8B = Model("8B", 4096, 14336, 32, 8)
 LLAMA_70B = Model("70B", 8192, 28672, 64, 8)
 OTHERS = (Model("Qwen2.5 32B", 5120, 27648, 40, 8), Model("Gemma 2 9B", 3584, 14336, 16, 8, 256))
+MODELS = {model.name.split()[0]: model for model in (LLAMA_8B, LLAMA_70B, *OTHERS)}
 
 SUITES = ("llama", "balanced", "backward", "ragged", "others", "long", "fp8", "fp8-promoted", "all-reduce")
 

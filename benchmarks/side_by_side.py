@@ -1,22 +1,20 @@
 """Run real ranks at once, each on 16 SMs of one GPU, with random skew. It checks every result, and has no link."""
 
-import argparse
 import os
 import random
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from tpbackend.runtime.workspace import Workspace
 from tpbackend.triton_kernels.device.state import MAX_RANKS, Call, Need, new_state
-from tpbackend.triton_kernels.fused import collect, gather, scatter
+from tpbackend.triton_kernels.fused import gather, replicate, scatter
 from tpbackend.triton_kernels.launch import ceil_div, chip_of
 from tpbackend.triton_kernels.launch.products import Epilogue
 
-from . import results
+from . import results, running
 from .partitions import partitions
 from .rigs import DTYPE, SCALE_MULTIPROCESSORS
 from .shapes import Shape
@@ -52,19 +50,19 @@ def _operator(shape: Shape, ranks: int) -> _Operator:
         expected = [whole @ weight[:, : shape.widths[0]] for weight in weights]
         return _Operator(need, inputs, gathered, expected, lambda: whole @ weights[0])
 
-    scattered, collected = (
+    scattered, replicated = (
         scatter.Problem(1, ranks, m // ranks, n, DTYPE, False),
-        collect.Problem(ranks, m, n, DTYPE, "sum"),
+        replicate.Problem(ranks, m, n, DTYPE, "sum"),
     )
 
     def reduced(call: Call) -> torch.Tensor:
         terms = list(zip(inputs[call.rank].split(shape.depths, 1), weights[call.rank].split(shape.depths), strict=True))
         if shape.kind == "scatter":
             return scatter.matmul_reduce_scatter(call, scattered, terms, epilogue, False)[0]
-        return collect.matmul_collect(call, collected, terms, epilogue, False, False)[0]
+        return replicate.matmul_replicate(call, replicated, terms, epilogue, False)[0]
 
     total = sum((a @ b).float() for a, b in zip(inputs, weights, strict=True))
-    need = (scattered if shape.kind == "scatter" else collected).requirements(chip_of(inputs[0].device))
+    need = (scattered if shape.kind == "scatter" else replicated).requirements(chip_of(inputs[0].device))
     expected = list(total.chunk(ranks)) if shape.kind == "scatter" else [total] * ranks
     return _Operator(need, inputs, reduced, expected, lambda: inputs[0] @ weights[0])
 
@@ -158,14 +156,12 @@ def _measure(shape: Shape, streams: list[torch.cuda.Stream], skewed_calls: int) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = running.new_parser(__doc__, ())
     add_shape_arguments(parser)
-    parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8, help="the most; a GPU may have room for 7")
     parser.add_argument("--calls", type=int, default=100, help="of each shape, with skew; default: 100")
-    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON")
     arguments = parser.parse_args()
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # otherwise streams share queues, and a rank waits behind another
-    results.require_gpu()
+    running.start("side by side", __spec__.name)
     parts = partitions(arguments.ranks, SCALE_MULTIPROCESSORS)
     streams = [part.new_stream() for part in parts]
     parts[0].tell_libraries()

@@ -3,11 +3,8 @@
 import argparse
 import functools
 import os
-import random
 import statistics
-import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,24 +12,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tpbackend import profiles
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER, rates
-from tpbackend.ops.costs import Work, path_times
-from tpbackend.ops.dispatch import AUTO
-from tpbackend.ops.gather import work_of
-from tpbackend.ops.partial import product_work
+from tpbackend.cost import profiles, rates
+from tpbackend.cost.model import Work, path_times
 from tpbackend.runtime import journal
 
-from . import results, timing
+from . import results, running, timing
 from .copying_group import new_copying_group
+from .operators import as_compiled, gathered_products, operator_for, partial_product
 from .results import Row
 from .rigs import DTYPE, LOOPBACKS, SCALE, SCALE_MULTIPROCESSORS, Loopback, Real
-from .shapes import LLAMA_8B, LLAMA_70B, OTHERS, Model, Shape
+from .shapes import MODELS, Model, Shape
 
 c10d = torch.ops._c10d_functional
 
-RIGS = (*LOOPBACKS, "real", "cpu")
-MODELS = {model.name.split()[0]: model for model in (LLAMA_8B, LLAMA_70B, *OTHERS)}
 _NARROWING = 16  # of the models on CPU
 _POINT_S = 1.5  # the time to spend on a point on CPU, within the least and the most rounds
 
@@ -57,10 +49,10 @@ class Bench:
         self.rounds = rounds
         self.device, self.dtype = ("cpu", torch.float32) if rig == "cpu" else ("cuda", DTYPE)
         if rig == "cpu":
-            cores = len(os.sched_getaffinity(0))
-            torch.set_num_threads(max(cores // 2, 1))
-            dist.init_process_group("gloo")
-            self.group, self.hardware = dist.group.WORLD, f"{cores} cores, torch {torch.__version__}"
+            self.group, self.hardware = (
+                dist.group.WORLD,
+                f"{len(os.sched_getaffinity(0))} cores, torch {torch.__version__}",
+            )
         elif rig == "real":
             self.group, self.hardware = Real().group, results.hardware()
         else:
@@ -70,78 +62,39 @@ class Bench:
         self.rough_rates = {"scale": scaled_rates(), "link": rates.PCIE}.get(rig, rates.NVLINK)
         self.leads = self.group.rank() == 0
 
-    def random(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=self.dtype, device=self.device)
-
     def microseconds(self, runs: dict[str, timing.Run], work: Work) -> dict[str, float]:
         for run in runs.values():
             run()  # every workspace reaches its size before any graph is captured
-        if self.device == "cuda":
-            # A replay must outlast its launch, and hardly needs repeating once it takes milliseconds.
-            expected_us = path_times(work, self.rough_rates)[rates.Path.SERIAL]
-            calls = min(max(int(400 / expected_us), 1), 32)
-            return timing.device_microseconds(
-                runs, calls, rounds=self.rounds if expected_us < 2000 else min(self.rounds, 9)
-            )
-        once = self._agreed(self._seconds(next(iter(runs.values()))))
-        rounds = min(max(int(_POINT_S / len(runs) / once), 15), 400)
-        # A call is slower after one of Gloo's than after one of ours, so the order changes, alike on both ranks.
-        orders = [random.Random(seed).sample(list(runs), len(runs)) for seed in range(rounds)]
-        samples = [{name: self._seconds(runs[name]) for name in order} for order in orders]
-        return {name: self._agreed(statistics.median(each[name] for each in samples)) * 1e6 for name in runs}
-
-    def _seconds(self, run: timing.Run) -> float:
-        dist.barrier()
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-
-    def _agreed(self, value: float) -> float:
-        dist.all_reduce(longest := torch.tensor(value), dist.ReduceOp.MAX)
-        return longest.item()
+        if self.device == "cpu":
+            return timing.on_cpu_ranks(runs, _POINT_S, range(15, 400))
+        # A replay must outlast its launch, and hardly needs repeating once it takes milliseconds.
+        expected_us = path_times(work, self.rough_rates)[rates.Path.SERIAL]
+        calls = min(max(int(400 / expected_us), 1), 32)
+        return timing.device_microseconds(runs, calls, self.rounds if expected_us < 2000 else min(self.rounds, 9))
 
 
-def _gather(bench: Bench, shape: Shape) -> tuple[Work, dict[str, timing.Run]]:
-    (k,), ranks, group = shape.depths, bench.group.size(), bench.group.group_name
-    shard, weights = bench.random(1, shape.tokens // ranks, k), [bench.random(n, k).T for n in shape.widths]
-    whole, arguments = bench.random(shape.tokens, k), (shard, weights, [], bench.dtype, False, "G @ W", True)
-
-    def unfused() -> list[torch.Tensor]:
-        gathered = c10d.wait_tensor(c10d.all_gather_into_tensor(shard[0], ranks, group))
-        return [gathered @ weight for weight in weights]
-
-    return work_of(shard, weights, "G @ W", ranks), {
-        "no fusion": unfused,
-        "matmul": lambda: [whole @ weight for weight in weights],
-        "fused": functools.partial(ALL_GATHER_MATMUL, *arguments, "auto", 60.0, ranks, group),
-    }
-
-
-def _reduction(bench: Bench, shape: Shape) -> tuple[Work, dict[str, timing.Run]]:
-    (k,), (n,), ranks, group = shape.depths, shape.widths, bench.group.size(), bench.group.group_name
-    left, right = bench.random(shape.tokens, k), bench.random(n, k).T
-    product, settings = ([right], [], bench.dtype, False, False), ("sum", "auto", 60.0, ranks, group)
-    if shape.kind == "scatter":
-        plain = functools.partial(c10d.reduce_scatter_tensor, reduce_op="sum", group_size=ranks, group_name=group)
-        fused = functools.partial(MATMUL_REDUCE_SCATTER, [left[None]], *product, shape.tokens // ranks, *settings)
+def runs_of(bench: Bench, shape: Shape, profile: str | None) -> tuple[Work, dict[str, timing.Run]]:
+    op = operator_for(shape, bench.group, bench.device, bench.dtype)
+    (group, ranks, *_), work = op.settings, op.work()
+    if shape.kind == "gather":
+        shard, whole = op.shard[0], op.shard[0].repeat(ranks, 1)
+        matmul = functools.partial(gathered_products, op, whole)
     else:
-        plain = functools.partial(c10d.all_reduce_, reduce_op="sum", group_name=group)
-        fused = functools.partial(MATMUL_ALL_REDUCE, [left], *product, *settings)
-    work = product_work(shape.kind.replace("-", "_"), ranks, (shape.tokens, n), (k,), left.itemsize, bench.dtype)
-    return work, {
-        "no fusion": lambda: c10d.wait_tensor(plain(left @ right)),
-        "matmul": lambda: left @ right,
-        "fused": fused,
-    }
+        matmul = functools.partial(partial_product, op)
+    unfused = {
+        "gather": lambda: gathered_products(op, c10d.wait_tensor(c10d.all_gather_into_tensor(shard, ranks, group))),
+        "scatter": lambda: c10d.wait_tensor(c10d.reduce_scatter_tensor(matmul(), "sum", ranks, group)),
+        "all-reduce": lambda: c10d.wait_tensor(c10d.all_reduce_(matmul(), "sum", group)),
+    }[shape.kind]
+    paths = [str(path) for path in rates.PATHS[bench.device] if path is not rates.Path.PACKETS or work.fits_packets]
+    fused = {path: replace(op, settings=op.settings._replace(path=path, profile=profile)) for path in (*paths, "auto")}
+    runs = {path: as_compiled(each) for path, each in fused.items()}
+    return work, {"no fusion": unfused, "matmul": matmul, **runs, "no fusion again": unfused}
 
 
-def measure(bench: Bench, shape: Shape, label: str) -> Row:
-    work, runs = (_gather if shape.kind == "gather" else _reduction)(bench, shape)
-    fused = runs.pop("fused")
-    paths = [path for path in rates.PATHS[bench.device] if path is not rates.Path.PACKETS or work.fits_packets]
-    runs |= {str(path): functools.partial(fused, path=str(path)) for path in paths}
-    runs |= {"auto": functools.partial(fused, path=label), "no fusion again": runs["no fusion"]}
-    journal.forget()
+def measure(bench: Bench, shape: Shape, profile: str | None) -> Row:
+    work, runs = runs_of(bench, shape, profile)
+    journal.events.clear()
     row = {
         "shape": f"{shape.kind} {shape.name}",
         "tokens": shape.tokens,
@@ -149,8 +102,8 @@ def measure(bench: Bench, shape: Shape, label: str) -> Row:
         "us": bench.microseconds(runs, work),
     }
     if bench.device == "cuda" and work.is_small:
-        row["host_us"] = {name: timing.host_microseconds(runs[name]) for name in ("auto", "no fusion")}
-    return row | {"choice": str(journal.events()[-1].path)}
+        row["host_us"] = {name: timing.host_microseconds(run) for name, run in runs.items() if name != "matmul"}
+    return row | {"choice": str(list(journal.events)[-1].path)}
 
 
 def shapes(models: Sequence[Model], bench_ranks: int, on_cpu: bool, most: int) -> Iterator[Shape]:
@@ -208,30 +161,24 @@ def plot(path: Path, title: str, rows: list[Row]) -> None:
     figure.savefig(path, dpi=110)
 
 
-def add_arguments(parser: argparse.ArgumentParser, most: int) -> None:
-    parser.add_argument("rig", choices=RIGS, help="real runs under torchrun, with a GPU a rank")
-    parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8, help="of the rigs with one GPU")
+def new_parser(description: str | None, most: int, out: Path = running.FOLDER) -> argparse.ArgumentParser:
+    parser = running.new_parser(description, (*LOOPBACKS, "real", "cpu"), out)
     parser.add_argument("--rounds", type=int, default=15, help="timings of each path on a GPU; default: 15")
     parser.add_argument("--most", type=int, default=most, help=f"the most tokens; default: {most}")
+    return parser
 
 
 def start(arguments: argparse.Namespace, module: str) -> Bench:
     if arguments.most < arguments.ranks or arguments.rounds < 1:
         sys.exit("--most must leave each rank a token, and --rounds must be positive.")
-    if arguments.rig == "cpu" and "WORLD_SIZE" not in os.environ:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        sys.exit(subprocess.call([*torchrun, "-m", module, *sys.argv[1:]]))
-    if arguments.rig != "cpu":
-        results.require_gpu()
-    if arguments.rig == "real" and "WORLD_SIZE" not in os.environ:
-        sys.exit(f"Start the real rig with: torchrun --nproc-per-node 8 -m {module} real")
+    running.start(arguments.rig, module)
     return Bench(arguments.rig, arguments.ranks, arguments.rounds)
 
 
-def sweep(bench: Bench, points: Sequence[Shape], label: str) -> list[Row]:
+def sweep(bench: Bench, points: Sequence[Shape], profile: str | None) -> list[Row]:
     rows = []
     for shape in points:
-        rows.append(row := measure(bench, shape, label))
+        rows.append(row := measure(bench, shape, profile))
         times = "".join(f"  {name} {us:.0f}" for name, us in row["us"].items() if name != "no fusion again")
         if bench.leads:
             print(f"{shape!s:30}{slowdown(row):5.2f} x  {row['choice']:12}{times}", flush=True)
@@ -239,23 +186,27 @@ def sweep(bench: Bench, points: Sequence[Shape], label: str) -> list[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser, most=32768)
+    parser = new_parser(__doc__, most=32768)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=["8B", "70B"])
     parser.add_argument("--only", default="", help="time the rows whose name holds this text")
     parser.add_argument("--profile", type=Path, help="the rates by which to choose; default: the built-in ones")
-    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON and the plot")
     arguments = parser.parse_args()
     try:
-        label = str(profiles.load(arguments.profile)) if arguments.profile else AUTO
-        if label == AUTO and arguments.rig == "scale":
-            label = str(scaled_rates())
+        profile = (
+            profiles.load(arguments.profile)
+            if arguments.profile
+            else scaled_rates()
+            if arguments.rig == "scale"
+            else None
+        )
     except ValueError as error:
         parser.error(str(error))
     models = [MODELS[name] for name in arguments.model]
     bench = start(arguments, f"{__package__}.sweep")
     points = shapes(models, bench.group.size(), arguments.rig == "cpu", arguments.most)
-    if not (rows := sweep(bench, [shape for shape in points if arguments.only in str(shape)], label)):
+    if not (
+        rows := sweep(bench, [shape for shape in points if arguments.only in str(shape)], profile and str(profile))
+    ):
         sys.exit(f"No row's name holds {arguments.only!r}.")
     if bench.leads:
         for model in models:

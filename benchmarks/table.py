@@ -4,11 +4,10 @@ import argparse
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import torch.distributed as dist
 
-from . import all_reduce, results, shapes, timing
+from . import all_reduce, results, running, shapes, timing
 from .operators import problem
 from .rigs import LOOPBACKS, Loopback, Real, Rig
 from .shapes import SUITES, Shape
@@ -86,25 +85,19 @@ def chosen_suites(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rig", choices=(*LOOPBACKS, "real"), help="real runs under torchrun, with a GPU a rank")
+    parser = running.new_parser(__doc__, (*LOOPBACKS, "real"))
     add_shape_arguments(parser)
-    parser.add_argument("--ranks", type=int, choices=range(2, 9), default=8, help="of the rigs with one GPU")
     parser.add_argument("--held", type=int, default=0, metavar="SMS", help="also time with SMs held by another kernel")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender; default: 15")
     parser.add_argument("--profile", action="store_true", help="show when each of our kernels starts and ends")
-    parser.add_argument("--out", type=Path, default=results.FOLDER, help="folder for the JSON and the plot")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 0 <= arguments.held <= 64 or (arguments.held and arguments.rig == "scale"):
         parser.error("--rounds must be positive, and --held from 0 to 64 on a rig with the whole GPU")
-    if arguments.rig == "real" and "WORLD_SIZE" not in os.environ:
-        sys.exit("Start the real rig with: torchrun --nproc-per-node 8 -m tpbackend.benchmarks real")
-
-    ranks = int(os.environ["WORLD_SIZE"]) if arguments.rig == "real" else arguments.ranks
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if arguments.rig == "real" else arguments.ranks
     suites = chosen_suites(
         arguments, ranks, "balanced" if arguments.rig == "link" else "llama", arguments.rig == "scale"
     )
-    results.require_gpu()
+    running.start(arguments.rig, __spec__.name)
     rig = Real() if arguments.rig == "real" else Loopback(arguments.rig, ranks)
     hardware = results.hardware()
     if isinstance(rig, Real) and rig.shares_gpu:

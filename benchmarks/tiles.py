@@ -8,7 +8,7 @@ import torch
 
 from tpbackend.triton_kernels.launch import chip_of, tuning
 
-from . import results, timing
+from . import running, timing
 from .operators import problem
 from .rigs import DTYPE, Loopback
 from .shapes import suite
@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rig", choices=("scale", "solo"), nargs="?", default="solo")
     arguments = parser.parse_args()
-    results.require_gpu()
+    running.start(arguments.rig, __name__)
     shapes = suite("llama", 8, arguments.rig == "scale")
     rig, chip = Loopback(arguments.rig, 8), chip_of(torch.device("cuda", 0))
     tiles = {f"{tile.m}x{tile.n}": tile for tile in tuning.candidates(chip, DTYPE.itemsize)}

@@ -1,11 +1,13 @@
 """Time calls on the GPU and on the host."""
 
 import contextlib
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
 
 import torch
+import torch.distributed as dist
 
 from .partitions import held
 
@@ -88,3 +90,20 @@ def timeline(run: Run) -> str:
     last = events[-(len(events) // (3 * _CALLS)) :]
     zero = last[0].time_range.start
     return ", ".join(f"{e.name[:16]} {e.time_range.start - zero:.0f}-{e.time_range.end - zero:.0f}" for e in last)
+
+
+def on_cpu_ranks(runs: Mapping[str, Run], seconds: float, rounds: range) -> dict[str, float]:
+    """Each run's median microseconds on the slower rank, over as many of these rounds as fit in about that time."""
+
+    def once(run: Run) -> float:
+        dist.barrier()
+        start = time.perf_counter()
+        run()
+        dist.all_reduce(longest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
+        return longest.item()
+
+    count = min(max(int(seconds / sum(map(once, runs.values()))), rounds.start), rounds.stop)
+    # A call is slower after one of Gloo's than after one of ours, so the order changes, alike on both ranks.
+    orders = [random.Random(seed).sample(list(runs), len(runs)) for seed in range(count)]
+    samples = [{name: once(runs[name]) for name in order} for order in orders]
+    return {name: statistics.median(each[name] for each in samples) * 1e6 for name in runs}

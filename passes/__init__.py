@@ -1,4 +1,45 @@
-"""The built-in passes, one a file. Each is an ordinary plugin."""
+"""The built-in passes and their operators. They are an ordinary plugin, and use only public names."""
 
 if __name__ != "tpbackend.passes":
     raise ImportError("import this folder as 'tpbackend.passes'")
+
+from tpbackend import Pass, hookimpl, ops
+
+from .all_gather_matmul import AllGatherContraction, AllGatherMatmul, BypassBuffers, KeepHiddenGathers
+from .collective_inplacing import CollectiveInplacing, CopySharedInputs
+from .fill_empty_pads import FillEmptyPads
+from .matmul_all_gather import MatmulAllGather
+from .matmul_all_reduce import MatmulAllReduce
+from .matmul_reduce_scatter import MatmulReduceScatter
+from .merge_collectives import GuardMergedCollectives, MergeCollectives
+from .overlap_scheduling import OverlapScheduling
+from .wait_insertion import WaitInsertion
+
+
+@hookimpl
+def tpbackend_passes() -> list[Pass]:
+    return [
+        FillEmptyPads(),
+        WaitInsertion(),
+        MergeCollectives(),
+        BypassBuffers(),
+        KeepHiddenGathers(),
+        # A matmul fuses once, with the first of these five that can take it. The best overlaps lead.
+        AllGatherMatmul(),
+        MatmulReduceScatter(),
+        MatmulAllReduce(),
+        AllGatherContraction(),
+        MatmulAllGather(),
+        OverlapScheduling(),
+        GuardMergedCollectives(),
+        CollectiveInplacing(),
+        CopySharedInputs(),
+    ]
+
+
+@hookimpl
+def tpbackend_ops() -> list[type[ops.FusedOp]]:
+    return [
+        *(ops.AllGatherMatmul, ops.MatmulReduceScatter, ops.MatmulAllReduce, ops.MatmulAllReduceNorm),
+        *(ops.MatmulAllGather, ops.MergedReduction, ops.DeferAllGather, ops.DeferredAllGather),
+    ]

@@ -1,22 +1,10 @@
-from dataclasses import dataclass
-
+import torch
 from torch import fx
 
-from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import (
-    Collective,
-    Kind,
-    Refusal,
-    collectives,
-    has_known_size,
-    is_contiguous,
-    mutates,
-    run_in_place,
-    why_not_overwritable,
-)
+import tpbackend.graph as tg
+from tpbackend import Context, Stage
 
 
-@dataclass(frozen=True)
 class CollectiveInplacing:
     """Spare collectives their own allocations and copies."""
 
@@ -24,46 +12,57 @@ class CollectiveInplacing:
     stage = Stage.MUTATE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        kinds = (Kind.ALL_REDUCE, Kind.ALL_REDUCE_COALESCED, Kind.BROADCAST, Kind.ALL_GATHER)
-        for collective in collectives(graph, *kinds):
-            if mutates(collective.node):
+        kinds = (tg.Kind.ALL_REDUCE, tg.Kind.ALL_REDUCE_COALESCED, tg.Kind.BROADCAST, tg.Kind.ALL_GATHER)
+        for collective in tg.collectives(graph, *kinds):
+            if tg.mutates(collective.node):
                 context.in_place(collective, "it already was")
             elif refusal := _refuse(collective, context):
                 context.left(collective, refusal)
             else:
-                run_in_place(collective)
-                target = "a planned buffer" if collective.kind is Kind.ALL_GATHER else "its input"
+                tg.run_in_place(collective)
+                target = "a planned buffer" if collective.kind is tg.Kind.ALL_GATHER else "its input"
                 context.in_place(collective, f"it writes into {target}")
 
 
-def _refuse(collective: Collective, context: Context) -> Refusal | None:
+def _refuse(collective: tg.Collective, context: Context) -> tg.Refusal | None:
     if context.functional_for:
-        return Refusal(
+        return tg.Refusal(
             f"Inductor's {context.functional_for} needs a graph without mutation",
             f"to run it in place, do without {context.functional_for}",
         )
     if collective.configured:
-        return Refusal("it has a config for its backend", "to run it in place, call it without a config")
-    if collective.kind is Kind.ALL_GATHER:
+        return tg.Refusal("it has a config for its backend", "to run it in place, call it without a config")
+    if collective.kind is tg.Kind.ALL_GATHER:
         if collective.has_custom_group:  # c10d would look for a backend, and pass the group's own methods by
-            return Refusal("its group cannot gather into a given buffer", "use a group that torch.distributed makes")
-        if not has_known_size(collective.node):
-            return Refusal("its size is known only at run time", "to run it in place, pad it to a known size")
+            return tg.Refusal("its group cannot gather into a given buffer", "use a group that torch.distributed makes")
+        if not tg.has_known_size(collective.node):
+            return tg.Refusal("its size is known only at run time", "to run it in place, pad it to a known size")
         return None
     if len(set(collective.inputs)) < len(collective.inputs):
-        return Refusal("it is given the same tensor twice", "to run it in place, pass each tensor once")
+        return tg.Refusal("it is given the same tensor twice", "to run it in place, pass each tensor once")
     for source in collective.inputs:
-        if reason := why_not_overwritable(source):
-            return Refusal(
-                f"its input {source.name} {reason}", "to run it in place, give it a new tensor that nothing else reads"
+        if reason := tg.why_not_overwritable(source):
+            return tg.Refusal(
+                f"its input {source.name} {reason}",
+                "to run it in place, give it a new tensor that nothing else reads",
+                [source],
             )
-        if not is_contiguous(source):
-            return Refusal(
-                f"its input {source.name} is not contiguous", "to run it in place, make its input contiguous"
+        if not tg.is_contiguous(source):
+            return tg.Refusal(
+                f"its input {source.name} is not contiguous", "to run it in place, make its input contiguous", [source]
             )
     return None
 
 
-@hookimpl
-def tpbackend_passes() -> list[Pass]:
-    return [CollectiveInplacing()]
+class CopySharedInputs:
+    """Give an all-reduce a copy of a cat whose operands others read, since Inductor would overwrite those."""
+
+    name = "copy_shared_inputs"
+    stage = Stage.MUTATE
+    switch = None
+
+    def apply(self, graph: fx.Graph, context: Context) -> None:
+        for reduce in tg.collectives(graph, tg.Kind.ALL_REDUCE, tg.Kind.ALL_REDUCE_COALESCED):
+            if context.options.codegen == "inductor" and not tg.mutates(reduce.node):
+                for source in filter(tg.shares_with_operand, reduce.inputs):
+                    reduce.node.replace_input_with(source, tg.emit(reduce.node, torch.ops.aten.clone.default, source))

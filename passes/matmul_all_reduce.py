@@ -1,13 +1,11 @@
-from dataclasses import dataclass
-
 from torch import fx
 
-from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import Collective, Kind, Refusal, collectives, prove_norm, prove_reduced_product
-from tpbackend.ops import MATMUL_ALL_REDUCE, MATMUL_ALL_REDUCE_NORM
+import tpbackend.graph as tg
+from tpbackend import Context, Stage, ops, proofs
+
+from .products import emit_product, remove_product
 
 
-@dataclass(frozen=True)
 class MatmulAllReduce:
     """Sum each tile of a product over the ranks, while the rest are being computed."""
 
@@ -15,24 +13,30 @@ class MatmulAllReduce:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        for reduce in collectives(graph, Kind.ALL_REDUCE):
-            match prove_reduced_product(reduce):
-                case Refusal() as refusal:
-                    context.left(reduce, refusal)
-                case product if _runs_in_triton(reduce, context) and (normed := prove_norm(product)):
-                    context.fused(reduce, str(normed))
-                    normed.fuse(MATMUL_ALL_REDUCE_NORM, context.options.kernels, context.options.timeout_s)
-                case product:
-                    context.fused(reduce, str(product))
-                    product.fuse(MATMUL_ALL_REDUCE, context.options.kernels, context.options.timeout_s)
+        for reduce, partial in context.fusable(tg.collectives(graph, tg.Kind.ALL_REDUCE), proofs.prove_reduced_product):
+            # Outside our kernels, Inductor's own norm is the quicker.
+            in_triton = context.settings(reduce).uses_triton(reduce.node.meta["val"].device)
+            if in_triton and (norm := proofs.prove_norm(partial)):
+                context.fused(reduce, "and with the residual add and the RMSNorm after it", partial.matmuls)
+                _fuse_with_norm(context, partial, norm)
+            else:
+                context.fused(reduce, matmuls=partial.matmuls)
+                total, *kept = emit_product(context, ops.MatmulAllReduce, partial, partial.held.map.flat)
+                tg.replace_reduction(reduce.node, total, partial.held.map.flat)
+                remove_product(partial, kept)
 
 
-def _runs_in_triton(reduce: Collective, context: Context) -> bool:
-    """Elsewhere, Inductor's own norm is the quicker."""
-    kernels = context.options.kernels
-    return kernels == "triton" or (kernels == "auto" and reduce.node.meta["val"].is_cuda)
-
-
-@hookimpl
-def tpbackend_passes() -> list[Pass]:
-    return [MatmulAllReduce()]
+def _fuse_with_norm(context: Context, partial: proofs.Partial, norm: proofs.Norm) -> None:
+    at = partial.collective.node
+    for node in norm.late:
+        at.prepend(node)
+    rest = {
+        "residual": tg.reshape(at, norm.residual, partial.held.shape),
+        "scale": norm.weight,
+        "epsilon": norm.epsilon,
+    }
+    results = emit_product(context, ops.MatmulAllReduceNorm, partial, partial.held.map.flat, **rest)
+    for old, new in zip((norm.hidden, norm.normed), results, strict=True):
+        old.replace_all_uses_with(tg.laid_out_like(at, tg.reshape(at, new, tg.shape_of(old)), old))
+    tg.erase_unused(norm.nodes)
+    remove_product(partial, [])

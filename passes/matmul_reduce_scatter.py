@@ -1,13 +1,11 @@
-from dataclasses import dataclass
-
 from torch import fx
 
-from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import Kind, Refusal, collectives, prove_producers
-from tpbackend.ops import MATMUL_REDUCE_SCATTER
+import tpbackend.graph as tg
+from tpbackend import Context, Stage, ops, proofs
+
+from .products import emit_product, remove_product
 
 
-@dataclass(frozen=True)
 class MatmulReduceScatter:
     """Send each tile of a product to the rank that sums it, while the rest are being computed."""
 
@@ -15,15 +13,11 @@ class MatmulReduceScatter:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        for scatter in collectives(graph, Kind.REDUCE_SCATTER):
-            match prove_producers(scatter, general=True):
-                case Refusal() as refusal:
-                    context.left(scatter, refusal)
-                case producers:
-                    context.fused(scatter, str(producers))
-                    producers.fuse(MATMUL_REDUCE_SCATTER, context.options.kernels, context.options.timeout_s)
-
-
-@hookimpl
-def tpbackend_passes() -> list[Pass]:
-    return [MatmulReduceScatter()]
+        for scatter, proof in context.fusable(tg.collectives(graph, tg.Kind.REDUCE_SCATTER), proofs.prove_producers):
+            context.fused(scatter, matmuls=proof.matmuls)
+            partial, at = proof.partial, proof.partial.place
+            inner = tg.divide(partial.held.shape[0], proof.outer * scatter.ranks)
+            sizes = {"outer": tg.emit_size(at, proof.outer), "inner": tg.emit_size(at, inner)}
+            rows, *kept = emit_product(context, ops.MatmulReduceScatter, partial, proof.result, **sizes)
+            tg.replace_reduction(scatter.node, rows, proof.result)
+            remove_product(partial, kept)

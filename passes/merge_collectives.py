@@ -1,12 +1,12 @@
-from dataclasses import dataclass
-
+import torch
 from torch import fx
 
-from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import mergers
+import tpbackend.graph as tg
+from tpbackend import Context, Stage, ops, proofs
+
+aten = torch.ops.aten
 
 
-@dataclass(frozen=True)
 class MergeCollectives:
     """Reduce a sum once, rather than each of its terms."""
 
@@ -14,12 +14,43 @@ class MergeCollectives:
     stage = Stage.NORMALIZE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        for merger in mergers(graph):
-            for collective in merger.merged:
-                context.merged(collective, merger.into)
-            merger.merge()
+        for merger in proofs.mergers(graph):
+            if context.obstacle(into := merger.into):
+                continue
+            total, *others = (term.collective.inputs[0] for term in merger.terms)
+            for other in others:
+                total = tg.add_merged(into.node, total, other)
+            into.node.replace_input_with(into.inputs[0], total)
+            for term in merger.terms[:-1]:
+                context.merged(term.collective, into)
+                _drop_from_sum(term.path[-1])
+                tg.erase_unused(term.path)
 
 
-@hookimpl
-def tpbackend_passes() -> list[Pass]:
-    return [MergeCollectives()]
+def _drop_from_sum(term: fx.Node) -> None:
+    """Only the outermost add has readers that may rely on its strides, but each add takes them from its operands."""
+    (add,) = term.users
+    (rest,) = (operand for operand in add.all_input_nodes if operand is not term)
+    outermost = proofs.outermost_add(add)
+    while add is not outermost:
+        (reader,) = add.users
+        tg.replace(add, rest)
+        add, rest = reader, tg.emit(reader, aten.add.Tensor, *reader.args)
+    tg.replace(add, tg.laid_out_like(add, rest, add))
+
+
+class GuardMergedCollectives:
+    """Let merged reductions that nothing has fused run apart, should a peer not have merged them."""
+
+    name = "merge_collectives.guard"
+    stage = Stage.MUTATE
+    switch = "merge_collectives"
+
+    def apply(self, graph: fx.Graph, context: Context) -> None:
+        for reduce in tg.collectives(graph, tg.Kind.ALL_REDUCE, tg.Kind.REDUCE_SCATTER):
+            if additions := tg.merged_sum(reduce):
+                how = {"kind": reduce.kind.name.lower(), "reduction": reduce.reduction}
+                (total,) = context.emit(ops.MergedReduction, reduce, inputs=tg.merged_terms(reduce), **how)
+                tg.drop_waits(reduce.node)
+                tg.replace(reduce.node, total)
+                tg.erase_unused(additions)

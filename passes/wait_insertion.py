@@ -1,21 +1,9 @@
-from dataclasses import dataclass
-
 from torch import fx
 
-from tpbackend import Context, Pass, Stage, hookimpl
-from tpbackend.graph import (
-    awaited_inputs,
-    collectives,
-    first_overwrite,
-    mutates,
-    readers,
-    results,
-    split_joint_waits,
-    wait_before,
-)
+import tpbackend.graph as tg
+from tpbackend import Context, Stage
 
 
-@dataclass(frozen=True)
 class WaitInsertion:
     """Wait for each collective exactly once, as late as is safe."""
 
@@ -23,19 +11,14 @@ class WaitInsertion:
     stage = Stage.NORMALIZE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        split_joint_waits(graph)
+        tg.split_joint_waits(graph)
         # A result that nothing reads is waited for at the end, or its work would stay in c10d's registry.
         end = graph.output_node()
-        for source in awaited_inputs(graph):
-            wait_before(min(readers(source), default=end), source)
-        for collective in collectives(graph):
-            if mutates(collective.node):
+        for source in tg.awaited_inputs(graph):
+            tg.wait_before(min(tg.readers(source), default=end), source)
+        for collective in tg.collectives(graph):
+            if tg.mutates(collective.node):
                 continue  # its buffer has readers that do not go through its result
-            limit = first_overwrite(collective) or end
-            for result in results(collective):
-                wait_before(min([*readers(result), limit]), result)
-
-
-@hookimpl
-def tpbackend_passes() -> list[Pass]:
-    return [WaitInsertion()]
+            limit = tg.first_overwrite(collective) or end
+            for result in tg.results(collective):
+                tg.wait_before(min([*tg.readers(result), limit]), result)

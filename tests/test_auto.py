@@ -20,8 +20,8 @@ from tests.support.programs import (
     scatter,
     wait,
 )
-from tpbackend import profiles
-from tpbackend.ops.rates import CPU, NVLINK
+from tpbackend.cost import profiles
+from tpbackend.cost.rates import CPU, NVLINK
 
 # The plain collective wins up to 1,000 received bytes, and the workspace from there on.
 TURNING = CPU._replace(lines=((0.0, 0.001) * 2, (1000.0, 1000.0) * 2) * 3)

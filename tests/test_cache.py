@@ -72,7 +72,7 @@ def test_edit_to_a_plugins_helper_misses(tmp_path):
 def test_edit_to_any_of_our_own_files_changes_the_key(tmp_path):
     for folder in ("tpbackend", "passes", "triton_kernels"):
         shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder, symlinks=True)
-    program = "from tpbackend.plugins import source_digest; print(source_digest('tpbackend.pipeline'))"
+    program = "from tpbackend.pipeline.plugins import source_digest; print(source_digest('tpbackend.pipeline'))"
     digests = []
     for name in (
         None,

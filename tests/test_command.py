@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from tests.support.plugins import install, pass_source
+from tpbackend import passes
 from tpbackend.benchmarks import results, rigs
 from tpbackend.benchmarks.__main__ import BENCHMARKS
 from tpbackend.command import checks, doctor, main
 from tpbackend.command.findings import FAILED, OK, SKIPPED, WARNING
 from tpbackend.command.trial import trial
-from tpbackend.plugins import BUILT_IN
 from tpbackend.runtime import shared_memory
 
 
@@ -33,8 +33,8 @@ def test_passes_are_listed_in_order_with_origin_and_state(folder, monkeypatch, c
     monkeypatch.setenv("TPBACKEND_PASSES", "-wait_insertion")
     assert main(["passes"]) == 0
     _, *rows = map(str.split, capsys.readouterr().out.splitlines())
-    assert [row[1] for row in rows[:-1]] == list(BUILT_IN)
-    assert rows[0][:4] == ["NORMALIZE", "wait_insertion", "off", "tpbackend"]
+    assert [row[1] for row in rows[:-1]] == [each.name for each in passes.tpbackend_passes()]
+    assert rows[1][:4] == ["NORMALIZE", "wait_insertion", "off", "tpbackend"]
     assert rows[-1] == ["MUTATE", r"last\x1b[2J", "on", "extra", "1.0"]
 
 

@@ -14,8 +14,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tpbackend
 from tests.support.pages import DOCS, blocks, save_files
+from tests.support.plugins import BUILT_IN
 from tests.test_install import OFFLINE, PIP, run
-from tpbackend import hooks, options, plugins
+from tpbackend.pipeline import hooks, options, plugins
 
 ROOT = Path(__file__).parents[1]
 
@@ -121,7 +122,7 @@ def test_variables_on_the_options_page_are_valid(monkeypatch):
     for setting in settings:
         monkeypatch.setenv(*setting.split("="))
     assert {setting.partition("=")[0].removeprefix("TPBACKEND_").lower() for setting in settings} <= {*options.NAMES}
-    assert options.parse({}, plugins.BUILT_IN, ())[0] != options.Options()
+    assert options.parse({}, BUILT_IN, ())[0] != options.Options()
 
 
 def test_every_hook_option_pass_and_public_name_is_documented():
@@ -129,7 +130,7 @@ def test_every_hook_option_pass_and_public_name_is_documented():
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
     hook_names = [name for name in vars(hooks) if name.startswith("tpbackend_")]
     methods = [name for name in vars(tpbackend.Context) if not name.startswith("_")]
-    names = {*hook_names, *options.NAMES, *plugins.BUILT_IN, *tpbackend.__all__, *methods}
+    names = {*hook_names, *options.NAMES, *BUILT_IN, *tpbackend.__all__, *methods}
     assert hook_names
     assert not names - set(re.findall(r"\w+", code))
 

@@ -1,7 +1,9 @@
 """Each folder imports only what lies below it."""
 
 import ast
+import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,36 +12,50 @@ import pytest
 
 import tpbackend
 import tpbackend.graph
+import tpbackend.ops
+import tpbackend.proofs
 
 ROOT = Path(__file__).parents[1]
 
+BELOW_PASSES = {"pipeline", "graph", "ops", "cost", "runtime", "triton_kernels", "compat"}
 MAY_IMPORT = {
-    "tpbackend/command": {"", "command", "benchmarks", "compat", "ops", "report", "runtime", "triton_kernels"},
-    "tpbackend": {"command", "compat", "graph", "ops", "report", "runtime", "triton_kernels", ""},
-    "passes": {"", "graph", "ops"},
-    "tpbackend/report": {"", "report", "graph", "ops", "runtime", "triton_kernels", "compat"},
-    "tpbackend/testing": {"", "testing", "graph", "runtime", "compat"},
-    "tpbackend/graph": {"graph", "compat"},
-    "tpbackend/ops": {"ops", "runtime", "triton_kernels", "compat"},
-    "tpbackend/runtime": {"runtime", "triton_kernels", "compat"},
-    "tpbackend/compat": {"compat"},
-    "triton_kernels": {"triton_kernels"},
+    "tpbackend/command": {"", "benchmarks", "report", "testing", *BELOW_PASSES},
+    "tpbackend": {"", "command", "report", *BELOW_PASSES},
+    "passes": {"", "graph", "proofs", "ops"},
+    "tpbackend/testing": {"", *BELOW_PASSES},
+    "tpbackend/report": {"pipeline", "graph", "runtime", "compat"},
+    "tpbackend/pipeline": {"graph", "ops", "cost", "runtime", "compat"},
+    "tpbackend/proofs": {"graph", "compat"},
+    "tpbackend/graph": {"compat"},
+    "tpbackend/ops": {"cost", "runtime", "triton_kernels", "compat"},
+    "tpbackend/cost": {"triton_kernels"},
+    "tpbackend/runtime": {"triton_kernels", "compat"},
+    "tpbackend/compat": set(),
+    "triton_kernels": set(),
 }
 
 
 def names_used(folder):
-    """Each imported name and each chain of attributes on `torch`, in full, with its file."""
+    """Each imported name and each chain of attributes on an imported one, in full, with its file."""
     package = "tpbackend" + ("" if folder == "tpbackend" else "." + folder.rpartition("/")[2])
-    for path in (ROOT / folder).glob("**/*.py" if folder == "triton_kernels" else "*.py"):
-        within = ".".join([package, *path.relative_to(ROOT / folder).parts[:-1]])
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((alias.name, path) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), within)
-                yield from ((f"{module}.{alias.name}", path) for alias in node.names)
-            elif isinstance(node, ast.Attribute) and ast.unparse(node).startswith(("torch.", "dist.", "aten.")):
-                yield "torch." + ast.unparse(node).removeprefix("torch."), path
+    for path in (ROOT / folder).glob("*.py" if folder == "tpbackend" else "**/*.py"):
+        within, nodes = ".".join([package, *path.relative_to(ROOT / folder).parts[:-1]]), list(ast.walk(parsed(path)))
+        imported = {"aten": "torch.ops.aten"}
+        for node in nodes:
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                name = alias.name
+                if isinstance(node, ast.ImportFrom):
+                    name = f"{importlib.util.resolve_name('.' * node.level + (node.module or ''), within)}.{name}"
+                imported[alias.asname or alias.name] = name
+                yield name, path
+        for node in nodes:
+            first, _, rest = ast.unparse(node).partition(".") if isinstance(node, ast.Attribute) else ("", "", "")
+            if first in imported:
+                yield f"{imported[first]}.{rest}", path
+
+
+def parsed(path):
+    return ast.parse(path.read_text())
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
@@ -48,7 +64,7 @@ def test_folder_imports_only_its_own_layer_and_those_below(folder):
         top, second, *_ = [*name.split("."), ""]
         if top == "tpbackend":
             layer = second if (ROOT / "tpbackend" / second).is_dir() else ""
-            assert layer in MAY_IMPORT[folder], f"{path} imports {name}"
+            assert layer in {*MAY_IMPORT[folder], folder.rpartition("/")[2]}, f"{path} imports {name}"
 
 
 @pytest.mark.parametrize("folder", [folder for folder in MAY_IMPORT if not folder.endswith("compat")])
@@ -59,9 +75,35 @@ def test_private_pytorch_names_stay_in_compat(folder):
 
 
 def test_passes_use_only_what_plugins_have():
-    public = {f"{module.__name__}.{name}" for module in (tpbackend, tpbackend.graph) for name in module.__all__}
-    ours = {name for name, _ in names_used("passes") if name.startswith("tpbackend.")}
-    assert {name for name in ours if not name.startswith("tpbackend.ops.")} <= public
+    modules = (tpbackend, tpbackend.graph, tpbackend.ops, tpbackend.proofs)
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    for name, path in names_used("passes"):
+        parts = name.split(".")
+        if parts[0] == "tpbackend" and parts[1] != "passes" and name not in [each.__name__ for each in modules]:
+            assert {".".join(parts[:2]), ".".join(parts[:3])} & public, f"{path} uses {name}"
+
+
+@pytest.mark.parametrize("folder", ["report", "pipeline", "proofs", "runtime", "cost"])
+def test_modules_of_a_folder_import_one_another_in_no_cycle(folder):
+    imports = {path.stem: set() for path in (ROOT / "tpbackend" / folder).glob("*.py")}
+    for name, path in names_used(f"tpbackend/{folder}"):
+        if name.startswith(f"tpbackend.{folder}.") and (path.stem, name) != (
+            "hooks",
+            "tpbackend.pipeline.context.Context",
+        ):
+            imports[path.stem].add(name.split(".")[2])
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)
+
+
+def test_report_parses_no_text():
+    assert not [path for name, path in names_used("tpbackend/report") if name == "re" and path.stem != "breaks"]
+
+
+def test_source_and_docs_have_none_of_the_words_that_only_we_would_know():
+    folders = ("tpbackend", "passes", "triton_kernels", "benchmarks", "examples", "docs")
+    words = re.compile(r"(?<![a-z])(riders?|boards?|rehears\w+|recipes?|sites?|twins?)(?![a-z])", re.IGNORECASE)
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".md")]
+    assert not {(path.name, word) for path in paths for word in words.findall(path.read_text())}
 
 
 def test_benchmarks_import_nothing_that_only_a_checkout_has():

@@ -10,9 +10,9 @@ from train_llama import gradient_difference, train_step
 
 import tpbackend
 from tests.support import llama
+from tests.support.plugins import BUILT_IN
 from tests.support.programs import assert_equal, calls_of, compile_program, observed, pending_work
 from tests.support.ranks import device
-from tpbackend.plugins import BUILT_IN
 
 FUSED = ("tpbackend::all_gather_matmul", "tpbackend::matmul_reduce_scatter")
 gpu = pytest.mark.gpu

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from tests.support.plugins import BUILT_IN
 from tests.support.programs import c10d, compile_program, gather, observed, randn, wait, world
-from tpbackend.options import Options, parse
-from tpbackend.plugins import BUILT_IN
+from tpbackend.pipeline.options import Options, parse
 
 
 def parsed(**given):

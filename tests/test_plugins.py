@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests.support.plugins import install, pass_source
 from tests.support.programs import check, compile_program, gather, observed, randn, scatter
-from tpbackend.plugins import discover
+from tpbackend.pipeline.plugins import discover
 
 
 @pytest.fixture
@@ -30,9 +30,9 @@ def test_passes_run_by_stage_then_built_ins_then_name(plugin):
     plugin("first", pass_source("zeta", "FUSE"))
     plugin("second", pass_source("alpha", "FUSE"))
     plugin("third", pass_source("order", "SCHEDULE"))
-    names = " ".join(found.rewrite.name for found in discover())
+    names = " ".join(found.rewrite.name for found in discover() if "." not in found.rewrite.name)
     assert names == (
-        "wait_insertion merge_collectives all_gather_matmul matmul_reduce_scatter matmul_all_reduce "
+        "fill_empty_pads wait_insertion merge_collectives all_gather_matmul matmul_reduce_scatter matmul_all_reduce "
         "alpha zeta overlap_scheduling order collective_inplacing"
     )
 

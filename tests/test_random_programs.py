@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.support.against_eager import run
+from tests.support.plugins import BUILT_IN
 from tests.support.random_programs import cases
-from tpbackend.plugins import BUILT_IN
 
 COUNT, SEED = map(int, os.environ.get("RANDOM_PROGRAMS", "20,0").split(","))
 

@@ -1,13 +1,14 @@
-"""The pipeline without `torch.compile(backend="tpbackend")`. PyTorch is imported only once a function is called."""
-
-from __future__ import annotations
+"""The pipeline without `torch.compile(backend="tpbackend")`."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch import fx
+from torch import fx
+
+from .compat.inductor import Inductor
+from .pipeline import standalone
+from .pipeline.runner import Pipeline
 
 
 def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -16,10 +17,7 @@ def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     `options` are the backend's, Inductor's own included. Custom passes that are among them, or in Inductor's
     configuration at the time of this call, run before tpbackend's.
     """
-    from .backend import configure
-    from .compat.inductor import Inductor
-
-    pipeline, rest = configure(options, codegen="inductor")
+    pipeline, rest = Pipeline.configure(options, codegen="inductor")
     if pipeline.options.codegen != "inductor":
         raise ValueError("inductor_configs cannot take codegen='eager', since Inductor generates the code")
     return pipeline.settings_for(Inductor(rest.pop("mode", None), rest))
@@ -31,10 +29,7 @@ def optimize(graph_module: fx.GraphModule, options: Mapping[str, Any] | None = N
     Returns a new module, which is called like `graph_module` and shares its parameters and buffers. Autograd cannot
     differentiate it. With `codegen="inductor"` it stays functional, so that Inductor can compile it afterwards.
     """
-    from . import standalone
-    from .backend import configure
-
-    pipeline, rest = configure(options, codegen="eager")
+    pipeline, rest = Pipeline.configure(options, codegen="eager")
     if rest:
         raise ValueError(
             f"option {next(iter(rest))!r} is Inductor's, which optimize does not run; see inductor_configs"

@@ -15,12 +15,12 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils._pytree import tree_leaves
 
-from tests.support.groups import STANCES, logged_warnings, new_group, plain_calls
+from tests.support.groups import MODES, logged_warnings, new_group, plain_calls
 from tests.support.programs import assert_equal, compile_program, randn, wait
 from tests.support.ranks import device
-from tpbackend import profiles
-from tpbackend.ops.rates import CPU
-from tpbackend.pipeline import Pipeline
+from tpbackend.cost import profiles
+from tpbackend.cost.rates import CPU
+from tpbackend.pipeline.runner import Pipeline
 
 # Each takes a group, this rank's number and a way to compile. It returns a function without arguments.
 
@@ -206,7 +206,7 @@ def _alike(commits):
     return calls[0] >= 6, calls[1:], warnings
 
 
-@STANCES
+@MODES
 def test_ranks_that_are_alike_fuse_from_the_second_call_and_get_the_same_bits_from_the_first(ranks, where, commits):
     assert ranks(2, where).run(_alike, commits) == [(True, [1, 1], [])] * 2  # the weight's gather has no matmul left
 

@@ -2,17 +2,16 @@
 
 import time
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.groups import STANCES, new_group, plain_calls
+from tests.support.groups import MODES, new_group, plain_calls
+from tests.support.operators import overriding
 from tests.support.programs import assert_equal, compile_program, randn
 from tests.support.ranks import Ranks, device
-from tpbackend.ops import dispatch
-from tpbackend.ops.rates import Path
+from tpbackend.cost.rates import Path
 from tpbackend.runtime.faults import PeerError
 
 
@@ -81,7 +80,7 @@ REWRITTEN = [logged_term, cast_gather, gathered_weight]
 def _change_later(programs, commits, late_rank, compile_arguments, path=None):
     """Rank 1 alone changes at the third step and back at the fifth. Returns the plain calls of the last steps."""
     group, rank, calls = new_group(commits), dist.get_rank(), []
-    with mock.patch.dict(dispatch._FORCED, {dispatch.AUTO: path} if path else {}):
+    with overriding(**{"path": path} if path else {}):
         for program in programs:
             x, w, compiled = randn(2, 4, 8), randn(8, 8), torch.compile(program, dynamic=False, **compile_arguments)
             flags = [False, False, rank == 1, rank == 1, False]
@@ -99,7 +98,7 @@ def _ours(**options):
     return {"backend": "tpbackend", "options": {"codegen": "eager", "verify": True, "timeout_s": 100, **options}}
 
 
-@STANCES
+@MODES
 @pytest.mark.parametrize("late_rank", [0, 1])
 def test_rank_that_compiles_anew_alone_gets_eagers_result_and_fuses_again_afterwards(ranks, where, commits, late_rank):
     programs = [*FOLLOWED, print_before_the_collective, *REWRITTEN] if late_rank else [gather, logged_term]
@@ -133,7 +132,7 @@ def _compile_the_same_anew(commits):
     return plain_calls(compiled)
 
 
-@STANCES
+@MODES
 def test_new_graph_on_one_rank_fuses_with_an_old_one_on_another(ranks, where, commits):
     assert ranks(2, where).run(_compile_the_same_anew, commits) == [0, 0]
 
@@ -157,7 +156,7 @@ def _hit_the_recompile_limit(commits, functional, compile_arguments):
             assert_equal(compiled(x, w, w if leaves else x)[0], expected)
 
 
-@STANCES
+@MODES
 def test_rank_that_leaves_compiled_code_gets_eagers_result_from_functional_collectives(ranks, where, commits):
     ranks(2, where).run(_hit_the_recompile_limit, commits, True, _ours(fuse="always"), timeout=100)
 

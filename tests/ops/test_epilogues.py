@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.programs import assert_equal, calls_of, world
+from tests.support.operators import ENGINE, settings
+from tests.support.programs import assert_equal, calls_of
 from tests.support.ranks import device
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_REDUCE_SCATTER
+from tpbackend import ops
 from tpbackend.triton_kernels import launch
 from tpbackend.triton_kernels.fused import scatter
-from tpbackend.triton_kernels.launch import products, tuning
+from tpbackend.triton_kernels.launch import products
 
 BF16, FP16, FP32, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2
 TOLERANCE = {FP32: 2e-6, FP16: 1e-3, BF16: 8e-3}
@@ -83,15 +84,14 @@ def _gather(case, shape, kernels):
     # Weights and ranks differ in whether they have a bias.
     epilogues = [_epilogue(case, 20 + 5 * i, len(whole), n, (i + rank) % 2 == 0) for i, n in enumerate(widths)]
     flat = [part for epilogue in epilogues for part in epilogue]
-    *results, gathered = ALL_GATHER_MATMUL(
-        shards[rank].to(case.left), weights, flat, case.dtype, case.fast, "G @ W", True, kernels, 100, size, world()
-    )
+    operands = (shards[rank].to(case.left), weights, case.dtype, flat, case.fast)
+    *results, gathered = ops.call(ops.AllGatherMatmul(settings(kernels), *operands, keep=True))
     assert torch.equal(gathered.float(), whole.float())
     expected = [_exact(whole, *pair).to(case.dtype) for pair in zip(weights, epilogues, strict=True)]
     assert_equal(results, expected, case.tolerance)
 
 
-def _scatter(case, shape, kernels, keep):
+def _scatter(case, shape, kernels, keep, **rest):
     outer, inner, n, (depth, *_) = shape
     rank, size = dist.get_rank(), dist.get_world_size()
     m = outer * size * inner
@@ -103,20 +103,8 @@ def _scatter(case, shape, kernels, keep):
         return a, b, _epilogue(case, 20 + 5 * peer, m, n, peer != 1, case.full)
 
     a, b, epilogue = operands(rank)
-    results = MATMUL_REDUCE_SCATTER(
-        [a.view(outer, size * inner, -1)],
-        [b],
-        epilogue,
-        case.dtype,
-        case.fast,
-        keep,
-        inner,
-        "sum",
-        kernels,
-        100,
-        size,
-        world(),
-    )
+    product = ([a], [b], case.dtype, epilogue, case.fast, keep)
+    results = ops.call(ops.MatmulReduceScatter(settings(kernels, **rest), *product, outer=outer, inner=inner))
     total = sum(_exact(*operands(peer)) for peer in range(size)).view(outer, size, inner, n)[:, rank]
     expected = [total.to(case.dtype)] + [_exact(a, b, epilogue).to(case.dtype)] * keep
     assert all(result.is_contiguous() for result in results)
@@ -124,7 +112,7 @@ def _scatter(case, shape, kernels, keep):
 
 
 def _run(cases, shapes, kernels):
-    """Returns the collectives that ran unfused. "engine" is the Triton kernels with the copy engine at every size."""
+    """Returns the collectives that ran unfused."""
 
     def run():
         for index, case in enumerate(cases):
@@ -132,10 +120,7 @@ def _run(cases, shapes, kernels):
                 _gather(case, shape, kernels)
                 _scatter(case, shape, kernels, keep=index % 2 == 0)
 
-    rule = (lambda *_: True) if kernels == "engine" else tuning.uses_copy_engine
-    kernels = "triton" if kernels == "engine" else kernels
-    with mock.patch.object(tuning, "uses_copy_engine", rule):
-        return [name for name in calls_of(run) if "c10d" in name]
+    return [name for name in calls_of(run) if "c10d" in name]
 
 
 @pytest.mark.parametrize("kernels", ["aten", pytest.param("triton", marks=pytest.mark.versions)])
@@ -144,29 +129,27 @@ def test_every_kind_of_epilogue(ranks, kernels):
 
 
 def test_epilogues_with_the_copy_engine(ranks):
-    assert ranks(3).run(_run, [CASES[2], CASES[5]], [SMALL], "engine") == [[]] * 3
+    assert ranks(3).run(_run, [CASES[2], CASES[5]], [SMALL], ENGINE) == [[]] * 3
 
 
 @pytest.mark.gpu
 def test_epilogues_on_gpu(ranks):
     assert ranks(2, "cuda").run(_run, CASES, [SMALL, LARGE], "auto") == [[], []]
-    assert ranks(2, "cuda").run(_run, [CASES[2], CASES[5]], [LARGE], "engine") == [[], []]
+    assert ranks(2, "cuda").run(_run, [CASES[2], CASES[5]], [LARGE], ENGINE) == [[], []]
 
 
 @pytest.mark.gpu
 def test_large_promoted_float8_products(ranks):
     cases = [Case(E4M3, E4M3, BF16, "RC", BF16), Case(E5M2, E4M3, BF16, "rc", BF16, full=True)] * 2
-    for kernels in ("auto", "engine"):
+    for kernels in ("auto", ENGINE):
         assert ranks(2, "cuda").run(_run, cases[1:], [(1, 1501, 256, (4096, 528))], kernels) == [[], []]
 
 
 def _run_in_slices():
-    with mock.patch.multiple(scatter, _SLOT_BYTES=1, _LEAST_COLUMNS=256):
-        problem = scatter.Problem(1, 2, 5, 513, BF16, False)
-        scatter.Problem.slices.cache_clear()
+    with mock.patch.object(scatter, "plan_pull", side_effect=scatter.plan_pull) as plan:
         for case in (CASES[0], CASES[5], CASES[8]):
-            _scatter(case, (1, 5, 513, (16,)), "triton", keep=True)
-        return len(problem.slices())
+            _scatter(case, (1, 5, 513, (16,)), "triton", keep=True, workspace_mib=10 * 512 * 2 / 2**20)
+    return plan.call_count / 3
 
 
 def test_slices_of_a_wide_scatter_get_their_own_columns_of_the_epilogue(ranks):
@@ -179,7 +162,7 @@ def _run_without_float8(kernels):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("kernels", ["triton", "engine"])
+@pytest.mark.parametrize("kernels", ["triton", ENGINE])
 def test_chip_without_float8_tensor_cores(ranks, where, kernels):
     assert ranks(2, where).run(_run_without_float8, kernels) == [[], []]
 
@@ -188,13 +171,13 @@ def test_chip_without_float8_tensor_cores(ranks, where, kernels):
 def test_float8_sums_are_promoted_as_cublas_promotes_them(fake_group):
     fake_group(0, 2)
     a, b = (torch.rand(256, 16384, device="cuda").to(E4M3) for _ in range(2))  # positive, so truncation adds up
-    exact, settings = a.double() @ b.double().T, ("auto", 20.0, 2, world())
+    exact, how = a.double() @ b.double().T, settings("auto", 20.0)
 
     def errors(fast):
         results = [
             products.multiply([(a, b.T)], products.Epilogue(FP32, fast_accumulation=fast)),
-            ALL_GATHER_MATMUL(a[None], [b.T], [], FP32, fast, "G @ W", False, *settings)[0][:256],
-            MATMUL_REDUCE_SCATTER([a[None]], [b.T], [], FP32, fast, True, 128, "sum", *settings)[1],
+            ops.call(ops.AllGatherMatmul(how, a[None], [b.T], FP32, [], fast))[0][:256],
+            ops.call(ops.MatmulReduceScatter(how, [a], [b.T], FP32, [], fast, keep=True, inner=128))[1],
         ]
         return [((result - exact).norm() / exact.norm()).item() for result in results]
 

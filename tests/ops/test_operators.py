@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.operators import gather_matmul, matmul_scatter
-from tests.support.programs import assert_equal, calls_of, world
+from tests.support.operators import BULK, ENGINE, gather_matmul, matmul_scatter, settings, without_replays
+from tests.support.programs import assert_equal, calls_of
 from tests.support.ranks import device
 from tpbackend.triton_kernels import launch
 from tpbackend.triton_kernels.fused import gather, scatter
-from tpbackend.triton_kernels.launch import replay, steps, tuning
+from tpbackend.triton_kernels.launch import steps, tuning
 
 # What one rounding of a product, and one more of the sum over ranks, explain.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -21,7 +21,7 @@ TIDY = (1, 32, 64, (64, 128))
 RAGGED = (2, 13, 37, (5, 70, 9))
 SHAPES = [TIDY, RAGGED, (5, 1, 130, (1,)), (1, 1, 1, (3,)), (1, 35, 8, (8, 16, 3, 8, 2)), (1, 3, 2100, (8,))]
 LARGE = [(1, 512, 1024, (1536, 256, 256)), (2, 333, 1099, (2100, 131)), (3, 128, 4104, (72,))]
-LAUNCHES = {"auto": 0, "aten": 0, "triton": 1 + 1, "engine": 2 + 3}  # of a gather and a scatter
+LAUNCHES = {"auto": 0, "aten": 0, "triton": 1 + 1, ENGINE: 2 + 3}  # of a gather and a scatter
 
 
 def _operand(rank, index, *shape, dtype):
@@ -42,8 +42,7 @@ def run_gather(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, gr
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     shards = [_operand(peer, seed, outer, inner, k, dtype=dtype) for peer in range(size)]
     weights = [_laid_out(_operand(rank, 1 + i, k, n, dtype=dtype), layout) for i, n in enumerate(widths)]
-    name = group.group_name if group else world()
-    results = gather_matmul(_laid_out(shards[rank], layout), weights, True, kernels, timeout_s, size, name)
+    results = gather_matmul(_laid_out(shards[rank], layout), weights, True, settings(kernels, timeout_s, group))
     whole = torch.cat(shards, 1).flatten(0, 1)
     assert all(result.is_contiguous() for result in results)
     assert torch.equal(results[-1], whole)
@@ -52,7 +51,7 @@ def run_gather(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, gr
     return results
 
 
-def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, reduction="sum", timeout_s=100.0):
+def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, reduction="sum", **rest):
     outer, inner, n, depths = shape
     rank, size = dist.get_rank(), dist.get_world_size()
 
@@ -63,7 +62,7 @@ def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, r
         return inputs, [_operand(peer, 50 + i, k, n, dtype=dtype) for i, k in enumerate(lengths)]
 
     inputs, weights = ([_laid_out(operand, layout) for operand in side] for side in terms(rank))
-    result = matmul_scatter(inputs, weights, reduction, kernels, timeout_s, size, world())
+    result = matmul_scatter(inputs, weights, reduction, settings(kernels, **rest))
     rows = slice(rank * inner, (rank + 1) * inner)
     total = sum(a[:, rows].double() @ b.double() for peer in range(size) for a, b in zip(*terms(peer), strict=True))
     assert result.is_contiguous()
@@ -71,33 +70,31 @@ def run_scatter(shape, dtype, kernels, layout="plain", seed=0, tolerance=None, r
     return result
 
 
-def _run_all(shapes, dtype, kernels, layouts=("plain",)):
-    """Returns the number of kernel launches. "engine" is the Triton kernels as on a slow link, at every size."""
+def _run_all(shapes, dtype, kernels, layouts=("plain",), **rest):
+    """Returns the number of kernel launches. `rest` are the scatters' settings."""
 
     def run():
         for seed, shape in enumerate(shapes):
             for layout in layouts:
                 run_gather(shape, dtype, kernels, layout, seed)
-                run_scatter(shape, dtype, kernels, layout, seed, reduction="avg" if seed % 2 else "sum")
+                run_scatter(shape, dtype, kernels, layout, seed, reduction="avg" if seed % 2 else "sum", **rest)
 
     def counted(planned, *arguments):
         launches.extend(step for step in planned if isinstance(step, launch.Launch))
         run_steps(planned, *arguments)
 
     launches, run_steps = [], steps.run
-    rule = (lambda *_: True) if kernels == "engine" else tuning.uses_copy_engine
-    kernels, signalled = "triton" if kernels == "engine" else kernels, tuning.signalled
+    signalled = tuning.signalled
     with (
         mock.patch.object(tuning, "signalled", lambda _, *sizes: signalled(False, *sizes)),
         mock.patch.object(steps, "run", side_effect=counted),
-        mock.patch.object(replay, "_freeze", side_effect=lambda *_: [object()]),  # replays are not counted
-        mock.patch.object(tuning, "uses_copy_engine", rule),
+        without_replays(),
     ):
         assert not [name for name in calls_of(run) if "c10d" in name]
     return len(launches)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "triton", "engine"])
+@pytest.mark.parametrize("kernels", ["auto", "triton", ENGINE])
 @pytest.mark.parametrize(
     "size",
     [
@@ -116,7 +113,7 @@ def test_any_group_size(ranks, size, kernels):
     )
 
 
-@pytest.mark.parametrize("kernels", ["aten", "triton", "engine"])
+@pytest.mark.parametrize("kernels", ["aten", "triton", ENGINE])
 @pytest.mark.parametrize(
     "dtype",
     [
@@ -143,7 +140,7 @@ def test_empty_operands(ranks, kernels):
 
 def test_scatter_refuses_rows_that_the_ranks_do_not_divide(fake_group):
     with pytest.raises(ValueError, match="7 rows do not divide among 3 ranks"):
-        matmul_scatter([torch.ones(1, 7, 4)], [torch.ones(4, 4)], "sum", "auto", 1.0, 3, world())
+        matmul_scatter([torch.ones(1, 7, 4)], [torch.ones(4, 4)], "sum", settings("auto"))
 
 
 def _run_on_grid(programs):
@@ -183,7 +180,7 @@ def test_outputs_own_their_memory_and_repeat_bit_for_bit(ranks, where, kernels):
     [
         (2, torch.bfloat16, "auto"),
         (3, torch.bfloat16, "auto"),
-        (3, torch.bfloat16, "engine"),
+        (3, torch.bfloat16, ENGINE),
         (2, torch.float16, "auto"),
         (2, torch.float32, "auto"),
     ],
@@ -191,7 +188,7 @@ def test_outputs_own_their_memory_and_repeat_bit_for_bit(ranks, where, kernels):
 def test_on_gpu(ranks, size, dtype, kernels):
     shapes = [*SHAPES, *LARGE]
     # cuBLAS multiplies float32, and a scatter awaits its slot before that.
-    launches = 2 * len(shapes) * (LAUNCHES["engine" if kernels == "engine" else "triton"] + (dtype == torch.float32))
+    launches = 2 * len(shapes) * (LAUNCHES[ENGINE if kernels == ENGINE else "triton"] + (dtype == torch.float32))
     assert ranks(size, "cuda").run(_run_all, shapes, dtype, kernels, ("plain", "transposed")) == [launches] * size
 
 
@@ -211,7 +208,7 @@ def test_flags_thin_out_only_where_the_matmul_outruns_the_link(fast_link, itemsi
 
 def _push_in_chunks():
     with mock.patch.object(tuning, "multiplies_in_chunks", return_value=True) as rule:
-        return _run_all([(1, 16, 32, (32,)), (2, 7, 9, (5,))], torch.bfloat16, "engine"), rule.call_count
+        return _run_all([(1, 16, 32, (32,)), (2, 7, 9, (5,))], torch.bfloat16, ENGINE), rule.call_count
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -227,27 +224,27 @@ def _share_tiles(kernels, shapes, programs):
         return schedules[-1]
 
     schedules, schedule, chip = [], tuning.schedule.__wrapped__, launch.chip_of(device())
-    chip = chip._replace(multiprocessors=programs + (kernels == "engine"))
+    chip = chip._replace(multiprocessors=programs + (kernels == ENGINE))
     with (
         mock.patch.multiple(tuning, _JOIN_STEPS=0, _STEPS_PER_SHARE=0, schedule=recorded),
         mock.patch.object(tuning, "choose_tile", return_value=tuning.candidates(chip, 2)[0]),
-        mock.patch.object(tuning, "uses_copy_engine", return_value=kernels == "engine"),
+        without_replays(),
         mock.patch.object(gather, "chip_of", return_value=chip),
     ):
         for shape in shapes:
-            first, second = (run_gather(shape, torch.bfloat16, "triton") for _ in range(2))
+            first, second = (run_gather(shape, torch.bfloat16, kernels) for _ in range(2))
             assert all(map(torch.equal, first, second))
     return [(each.whole, each.shares) for each in dict.fromkeys(schedules)]
 
 
-@pytest.mark.parametrize("kernels", ["triton", "engine"])
+@pytest.mark.parametrize("kernels", ["triton", ENGINE])
 def test_programs_share_the_tiles_of_a_short_last_wave(ranks, kernels):
     shapes = [(1, 3, 120, (9,)), (1, 43, 64, (70, 40))]
     assert ranks(2).run(_share_tiles, kernels, shapes, 7) == [[(0, 7), (7, 3)]] * 2
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["triton", "engine"])
+@pytest.mark.parametrize("kernels", ["triton", ENGINE])
 def test_programs_share_the_tiles_of_a_short_last_wave_on_gpu(ranks, kernels):
     shapes = [(1, 3, 4500, (9,)), (1, 430, 2000, (700, 300, 8))]
     assert ranks(2, "cuda").run(_share_tiles, kernels, shapes, 31) == [[(0, 31), (31, 7)]] * 2
@@ -269,21 +266,20 @@ def test_ranks_that_multiply_with_cublas_keep_step_with_those_that_do_not(ranks,
 
 
 def _run_in_slices(kernels):
-    with mock.patch.multiple(scatter, _SLOT_BYTES=1, _LEAST_COLUMNS=256):
-        scatter.Problem.slices.cache_clear()
-        return _run_all([(2, 5, 777, (16, 8))], torch.bfloat16, kernels, ("plain", "transposed"))
+    room = 20 * 512 * 2 / 2**20  # for 512 columns
+    return _run_all([(2, 5, 777, (16, 8))], torch.bfloat16, kernels, ("plain", "transposed"), workspace_mib=room)
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("kernels", ["triton", "engine"])
+@pytest.mark.parametrize("kernels", ["triton", ENGINE])
 def test_wide_scatter_goes_through_the_workspace_in_slices(ranks, where, kernels):
-    assert ranks(2, where).run(_run_in_slices, kernels) == [2 * {"triton": 1 + 2 * 1, "engine": 2 + 2 * 3}[kernels]] * 2
+    assert ranks(2, where).run(_run_in_slices, kernels) == [2 * {"triton": 1 + 2 * 1, ENGINE: 2 + 2 * 3}[kernels]] * 2
 
 
 def _run_each_tile():
     tiles = tuning.candidates(launch.chip_of(device()), 2)
     for tile in tiles:
-        with mock.patch.object(tuning, "choose_tile", return_value=tile):
+        with mock.patch.object(tuning, "choose_tile", return_value=tile), without_replays():
             for shape in (RAGGED, (2, 150, 200, (300, 40, 40))):
                 run_gather(shape, torch.bfloat16, "triton", "transposed")
                 run_scatter(shape, torch.bfloat16, "triton", "transposed")
@@ -298,7 +294,7 @@ def test_every_tile(ranks, where):
 
 @pytest.mark.gpu
 def test_eight_ranks_on_gpu(ranks):
-    for kernels in ("triton", "engine"):
+    for kernels in ("triton", ENGINE):
         launches = ranks(8, "cuda").run(_run_all, [RAGGED, LARGE[0]], torch.bfloat16, kernels)
         assert launches == [2 * LAUNCHES[kernels]] * 8
     ranks(8, "cuda").close()
@@ -322,19 +318,18 @@ def test_float32_follows_the_tf32_setting(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("by_engine", [False, True])
-def test_offsets_past_two_to_the_31(fake_group, by_engine):
+@pytest.mark.parametrize("transport", [BULK, ENGINE])
+def test_offsets_past_two_to_the_31(fake_group, transport):
     """On the fake group every peer's slot is this rank's own, so the last rank's results are known."""
     fake_group(7, 8)
-    inner, wide, settings = 81920, 4096, ("auto", 20.0, 8, world())
+    inner, wide, how = 81920, 4096, settings(transport, 20.0)
     assert 7 * inner * wide > 2**31
     shard, weight = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((1, inner, wide), (wide, 16))
     )
-    with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
-        product, whole = gather_matmul(shard, [weight], True, *settings)
-        assert all(torch.equal(part, shard[0]) for part in whole.chunk(8))
-        assert_equal(product, (shard[0] @ weight).repeat(8, 1))
-        del whole
-        total = matmul_scatter([product[None]], [weight.T], "avg", *settings)
+    product, whole = gather_matmul(shard, [weight], True, how)
+    assert all(torch.equal(part, shard[0]) for part in whole.chunk(8))
+    assert_equal(product, (shard[0] @ weight).repeat(8, 1))
+    del whole
+    total = matmul_scatter([product[None]], [weight.T], "avg", how)
     assert_equal(total[0], product[-inner:] @ weight.T)

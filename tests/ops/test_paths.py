@@ -9,17 +9,11 @@ import torch.distributed as dist
 
 from tests.support import exact
 from tests.support.groups import leave_it_to_the_kernels
-from tests.support.programs import assert_equal, calls_of, gather, randn, reduce, relative_error, scatter, world
-from tpbackend.ops import (
-    ALL_GATHER_MATMUL,
-    MATMUL_ALL_GATHER,
-    MATMUL_ALL_REDUCE,
-    MATMUL_ALL_REDUCE_NORM,
-    MATMUL_REDUCE_SCATTER,
-)
-from tpbackend.ops.rates import Path
+from tests.support.operators import BULK, ENGINE, matmul_reduce, matmul_scatter, settings, without_replays
+from tests.support.programs import assert_equal, calls_of, gather, randn, reduce, relative_error, scatter
+from tpbackend import ops
+from tpbackend.cost.rates import Path
 from tpbackend.runtime.faults import PeerError
-from tpbackend.triton_kernels.launch import tuning
 from tpbackend.triton_kernels.transports import packets
 
 GPU = pytest.mark.gpu
@@ -27,84 +21,67 @@ PLACES = [(3, "cpu"), pytest.param(2, "cuda", marks=GPU), pytest.param(3, "cuda"
 BF16 = torch.bfloat16
 
 
-def _settings():
-    return "triton", 100.0, dist.get_world_size(), world()
-
-
-def _every_operator(path, dtype, outer, inner, k, n):
-    size = dist.get_world_size()
+def _on_a_path(path, transport, dtype, outer, inner, k, n):
+    size, how = dist.get_world_size(), settings(transport, path=path)
     x, w, bias = randn(outer, size * inner, k, dtype=dtype), randn(k, n, dtype=dtype), randn(1, n, dtype=dtype)
     rows, product = x.flatten(0, 1), torch.addmm(bias, x.flatten(0, 1), w)
-    common, whole = ([w], [None, None, bias], dtype, False), gather(x, 1).flatten(0, 1)
-    assert_equal(
-        ALL_GATHER_MATMUL(x, *common, "G @ W", True, *_settings(), path=path), [torch.addmm(bias, whole, w), whole]
-    )
-    assert_equal(
-        ALL_GATHER_MATMUL(x, [whole], [], dtype, False, "G.T @ W", False, *_settings(), path=path),
-        [whole.T @ whole],
-    )
-    assert_equal(
-        MATMUL_REDUCE_SCATTER([x, x], [w, w], [], dtype, False, False, inner, "avg", *_settings(), path=path),
-        [scatter(2 * x @ w, 1, "avg")],
-    )
+    common, whole = ([w], dtype, [None, None, bias]), gather(x, 1).flatten(0, 1)
+    assert_equal(ops.call(ops.AllGatherMatmul(how, x, *common, keep=True)), [torch.addmm(bias, whole, w), whole])
+    assert_equal(ops.call(ops.AllGatherMatmul(how, x, [whole], dtype, form="G.T @ W")), [whole.T @ whole])
+    assert_equal(matmul_scatter([x, x], [w, w], "avg", how), scatter(2 * x @ w, 1, "avg"))
     for side_by_side in (False, True):
-        results = MATMUL_ALL_GATHER([rows], *common, side_by_side, side_by_side, *_settings(), path=path)
+        results = ops.call(ops.MatmulAllGather(how, [rows], *common, keep=side_by_side, side_by_side=side_by_side))
         assert_equal(results, [gather(product, int(side_by_side))] + [product] * side_by_side)
     for two_shots in (False, True):
-        with mock.patch.object(packets, "takes_two_shots", return_value=two_shots):
-            assert_equal(MATMUL_ALL_REDUCE([rows], *common, False, "sum", *_settings(), path=path), [reduce(product)])
-
-
-def _on_a_path(path, by_engine, *problem):
-    with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
-        _every_operator(path, *problem)
+        with mock.patch.object(packets, "takes_two_shots", return_value=two_shots), without_replays():
+            assert_equal(ops.call(ops.MatmulAllReduce(how, [rows], *common)), [reduce(product)])
 
 
 @pytest.mark.parametrize(("size", "where"), PLACES)
 @pytest.mark.parametrize(
-    ("path", "by_engine", "problem"),
+    ("path", "transport", "problem"),
     [
-        pytest.param("low latency", False, (BF16, 2, 1, 8, 44), marks=pytest.mark.versions),
-        ("low latency", False, (torch.float32, 1, 1, 130, 262)),
-        pytest.param("low latency", False, (torch.float16, 1, 2, 5, 7), id="rows that are not whole words"),
-        ("serial", False, (BF16, 2, 3, 8, 12)),
-        ("serial", True, (torch.float32, 2, 2, 8, 6)),
-        ("plain", False, (BF16, 2, 1, 8, 8)),
+        pytest.param("low latency", BULK, (BF16, 2, 1, 8, 44), marks=pytest.mark.versions),
+        ("low latency", BULK, (torch.float32, 1, 1, 130, 262)),
+        pytest.param("low latency", BULK, (torch.float16, 1, 2, 5, 7), id="rows that are not whole words"),
+        ("serial", BULK, (BF16, 2, 3, 8, 12)),
+        ("serial", ENGINE, (torch.float32, 2, 2, 8, 6)),
+        ("plain", BULK, (BF16, 2, 1, 8, 8)),
     ],
 )
-def test_path_gives_eagers_results(ranks, size, where, path, by_engine, problem):
-    ranks(size, where).run(_on_a_path, path, by_engine, *problem)
+def test_path_gives_eagers_results(ranks, size, where, path, transport, problem):
+    ranks(size, where).run(_on_a_path, path, transport, *problem)
 
 
 @GPU
-@pytest.mark.parametrize(("path", "by_engine"), [("low latency", False), ("serial", False), ("serial", True)])
+@pytest.mark.parametrize(("path", "transport"), [("low latency", BULK), ("serial", BULK), ("serial", ENGINE)])
 @pytest.mark.parametrize("size", [2, 8])
-def test_path_gives_eagers_results_at_a_models_sizes(ranks, size, path, by_engine):
-    ranks(size, "cuda").run(_on_a_path, path, by_engine, BF16, 1, 2, 1024, 4096)
+def test_path_gives_eagers_results_at_a_models_sizes(ranks, size, path, transport):
+    ranks(size, "cuda").run(_on_a_path, path, transport, BF16, 1, 2, 1024, 4096)
 
 
-def _overlap_on_one_rank(by_engine):
+def _overlap_on_one_rank(transport):
     path = "serial" if dist.get_rank() else "overlapped"
-    with mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine):
-        return int(sum(exact.errors(operator, kernels="triton", path=path) for operator in exact.OPERATORS))
+    return int(sum(exact.errors(operator, kernels=transport, path=path) for operator in exact.OPERATORS))
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=GPU)])
-@pytest.mark.parametrize("by_engine", [False, True])
-def test_serial_call_pairs_with_an_overlapped_one(ranks, where, by_engine):
-    assert ranks(2, where).run(_overlap_on_one_rank, by_engine) == [0, 0]
+@pytest.mark.parametrize("transport", [BULK, ENGINE])
+def test_serial_call_pairs_with_an_overlapped_one(ranks, where, transport):
+    assert ranks(2, where).run(_overlap_on_one_rank, transport) == [0, 0]
 
 
 def _with_norm(path, two_shots, dtype, m, n):
     """The last rank fuses no norm. Returns the bits of the sum."""
     x, w, scale = randn(m, 8, dtype=dtype), randn(8, n, dtype=dtype), randn(n + 1, dtype=dtype)[1:]
     residual = reduce(randn(n, m, dtype=dtype)).T
-    product, total = ([x], [w], [], dtype, False), reduce(x.double() @ w.double())
+    how, total = settings(path=path), reduce(x.double() @ w.double())
     with mock.patch.object(packets, "takes_two_shots", return_value=two_shots):
         if dist.get_rank() == dist.get_world_size() - 1:
-            hidden = MATMUL_ALL_REDUCE(*product, False, "sum", *_settings(), path=path)[0] + residual
+            hidden = matmul_reduce(x, w, "sum", how) + residual
         else:
-            hidden, normed = MATMUL_ALL_REDUCE_NORM(*product, residual, scale, 0.5, "sum", *_settings(), path=path)
+            op = ops.MatmulAllReduceNorm(how, [x], [w], dtype, residual=residual, scale=scale, epsilon=0.5)
+            hidden, normed = ops.call(op)
             assert_equal(normed, torch.rms_norm(hidden.double(), [n], scale.double(), 0.5).to(dtype))
     assert relative_error(hidden, total + residual) < 3 * torch.finfo(dtype).eps
     return hidden.contiguous().view(torch.uint8).cpu().numpy().tobytes()
@@ -132,8 +109,8 @@ def _reduce_special_values():
     x = torch.tensor([[float("nan")], [float("inf")], [-float("inf")], [0.0], [-1.0]]).to(randn(1).device, BF16)
     w = x.new_ones(1, 8)
     for two_shots, _ in itertools.product((False, True), range(2)):
-        with mock.patch.object(packets, "takes_two_shots", return_value=two_shots):
-            (total,) = MATMUL_ALL_REDUCE([x], [w], [], BF16, False, False, "sum", *_settings(), path="low latency")
+        with mock.patch.object(packets, "takes_two_shots", return_value=two_shots), without_replays():
+            total = matmul_reduce(x, w, "sum", settings(path="low latency"))
         torch.testing.assert_close(total, reduce(x @ w), rtol=0, atol=0, equal_nan=True)
 
 

@@ -18,9 +18,9 @@ from tests.support.programs import (
     wait,
     world,
 )
-from tpbackend.options import Options
-from tpbackend.pipeline import Pipeline
-from tpbackend.plugins import discover
+from tpbackend.pipeline.options import Options
+from tpbackend.pipeline.plugins import discover
+from tpbackend.pipeline.runner import Pipeline
 
 GATHERS = {"all_gather_into_tensor", "all_gather_into_tensor_out"}
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import tpbackend
 from tests.support.groups import new_group
+from tests.support.operators import matmul_reduce, matmul_scatter, settings
 from tests.support.programs import relative_error
 from tests.support.ranks import device
 
@@ -110,11 +111,8 @@ def test_nothing_overflows_that_does_not_in_eager(ranks, where, compile_argument
 
 def _average_the_largest_numbers(path):
     x, w = _product(2.0**127)
-    settings = ("triton", 100.0, 2, new_group().name)
-    total = torch.ops.tpbackend.matmul_all_reduce([x], [w], [], F32, False, False, "avg", *settings, path=path)[0]
-    rows = torch.ops.tpbackend.matmul_reduce_scatter(
-        [x[None]], [w], [], F32, False, False, 2, "avg", *settings, path=path
-    )
+    how = settings(group=new_group().group, path=path)
+    total, rows = matmul_reduce(x, w, "avg", how), matmul_scatter([x[None]], [w], "avg", how)
     return {*total.flatten().tolist(), *rows[0].flatten().tolist()}
 
 

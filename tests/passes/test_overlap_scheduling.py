@@ -22,7 +22,7 @@ from tests.support.programs import (
     wait,
     world,
 )
-from tpbackend.backend import configure
+from tpbackend.pipeline.runner import Pipeline
 from tpbackend.testing import check_pass, programs
 
 UNFUSED = dict.fromkeys(("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"), False)
@@ -51,7 +51,7 @@ def _short(names):
 def _graph(function, *inputs, **options):
     module = make_fx(function, tracing_mode="fake")(*inputs)
     options["passes"] = {"collective_inplacing": False, **options.get("passes", {})}
-    configure({"codegen": "eager", "verify": True, **options})[0](module.graph)
+    Pipeline.configure({"codegen": "eager", "verify": True, **options})[0](module.graph)
     return module.graph
 
 
@@ -165,7 +165,7 @@ class TestOrder:
 @pytest.mark.parametrize("bad", [-1, float("nan"), float("inf"), "1", True])
 def test_bad_budget_is_named(bad):
     with pytest.raises(ValueError, match="'overlap_memory_mib' must be a finite number of MiB"):
-        configure({"overlap_memory_mib": bad})
+        Pipeline.configure({"overlap_memory_mib": bad})
 
 
 @pytest.mark.parametrize(

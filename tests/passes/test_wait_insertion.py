@@ -19,9 +19,9 @@ from tests.support.programs import (
     wait,
     world,
 )
-from tpbackend.options import Options
-from tpbackend.pipeline import Pipeline
-from tpbackend.plugins import discover
+from tpbackend.pipeline.options import Options
+from tpbackend.pipeline.plugins import discover
+from tpbackend.pipeline.runner import Pipeline
 
 pytestmark = pytest.mark.versions
 

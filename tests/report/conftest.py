@@ -6,5 +6,5 @@ from tpbackend.runtime import journal
 
 @pytest.fixture(autouse=True)
 def _no_history(monkeypatch):
-    monkeypatch.setattr(journal, "_events", {})
-    history.forget()
+    monkeypatch.setattr(journal, "events", {})
+    history.compilations().clear()

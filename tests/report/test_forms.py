@@ -15,8 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tpbackend
 from tests.support.programs import gather, randn, scatter
 from tpbackend.graph import Refusal
-from tpbackend.report import drawing, records
-from tpbackend.report.model import Call
+from tpbackend.pipeline import records
+from tpbackend.report import drawing
+from tpbackend.report.rows import Call, Drawing
 
 pytestmark = pytest.mark.usefixtures("fake_group")
 AWKWARD = '<script src="x">&\x1b[2J'
@@ -71,12 +72,13 @@ def test_all_three_forms_show_the_outcome_the_reason_the_fix_and_the_estimate(tm
 
 def test_users_text_stays_text_and_the_page_loads_nothing(tmp_path):
     report = optimized()
-    (sketch,) = report._sketches
-    sites = [site._replace(module=f"a.{AWKWARD}", module_class="Linear", code=AWKWARD) for site in sketch.record.sites]
+    ((_, record),) = report._drawings
+    for key, location in record.locations.items():
+        record.locations[key] = location._replace(module=f"a.{AWKWARD}", module_class="Linear", code=AWKWARD)
     texts = dict.fromkeys(("group", "module", "file", "code", "reason", "fix", "estimate"), AWKWARD)
     rows = tuple(dataclasses.replace(row, fused_with=(AWKWARD,), **texts) for row in report.rows)
-    sketches = (drawing.Sketch(AWKWARD, sketch.record._replace(sites=sites)),)
-    report = tpbackend.Report(rows, (Call(AWKWARD, "0", "plain", AWKWARD, True, 1),), (AWKWARD,), sketches)
+    drawings = (Drawing(AWKWARD, record),)
+    report = tpbackend.Report(rows, (Call(AWKWARD, "0", "plain", AWKWARD, True, 1),), (AWKWARD,), drawings)
     page = Page(report, tmp_path / "report.html")
     assert page.tags.isdisjoint({"script", "link", "img", "iframe"})
     assert page.attributes.isdisjoint({"src", "href", 'x"'})
@@ -102,7 +104,7 @@ def test_large_graph_is_counted_whole_and_drawn_in_part(tmp_path, monkeypatch):
 @given(st.lists(st.tuples(st.sampled_from(["matmul", "move", "other"]), st.sets(st.integers(1, 6), max_size=3))))
 def test_drawn_edges_lead_down_and_boxes_do_not_overlap(nodes):
     steps = [
-        records.Step(str(at), role, role, [at - back for back in backs if back <= at], None, "")
+        records.DrawnNode(str(at), role, role, [at - back for back in backs if back <= at], None, "")
         for at, (role, backs) in enumerate(nodes)
     ]
     boxes = drawing.boxes_of(steps)

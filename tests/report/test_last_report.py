@@ -11,7 +11,7 @@ import tpbackend
 from tests.report.models import EAGER, compile_layers, fused_outline, outline, stack
 from tests.support.programs import gather, randn
 from tests.support.ranks import Ranks
-from tpbackend.report.sources import Program, Site
+from tpbackend.pipeline.locations import Location, Program
 from tpbackend.runtime import journal
 
 
@@ -44,11 +44,11 @@ def test_fallback_at_run_time_is_shown_and_sizes_fold(fake_group, monkeypatch):
     assert "saves 3.5 us" in str(report)
 
 
-def test_cached_site_that_cannot_be_placed_in_the_program_is_dropped():
+def test_cached_location_that_cannot_be_placed_in_the_program_is_dropped():
     programs = [Program(torch.fx.symbolic_trace(function)) for function in (lambda x: x.sin(), lambda x: x.cos())]
-    old, new = Site(file="old.py", line=1), Site(file="new.py", line=2)
-    programs[0].sites = [new]
-    assert [program.present(old, 0, programs[0].digest) for program in programs] == [new, Site()]
+    old, new = Location(file="old.py", line=1), Location(file="new.py", line=2)
+    programs[0].locations = [new]
+    assert [program.present(old, 0, programs[0].digest) for program in programs] == [new, Location()]
 
 
 def _step(cache, source, autograd_cache):

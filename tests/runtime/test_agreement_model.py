@@ -2,8 +2,8 @@
 
 A step is one hold of the page's lock, or the start or end of a collective. For each collective a rank has one of:
 
-    A, B     an agreed site of that form       a, b    a new site
-    W        an agreed site that waits for its peers' hosts, of a form that no other collective can join
+    A, B     an agreed site of that message       a, b    a new site
+    W        an agreed site that waits for its peers' hosts, of a message that no other collective can join
     p        a functional collective, in a graph or not
     r        a collective that the interceptor does not see
 """
@@ -16,8 +16,8 @@ from unittest import mock
 import pytest
 
 from tpbackend.runtime import page as rules
-from tpbackend.runtime.forms import Form, encode
-from tpbackend.runtime.page import Stance, Verdict
+from tpbackend.runtime.messages import Message, encode
+from tpbackend.runtime.page import Mode, Verdict
 
 RANKS = 3
 
@@ -27,13 +27,13 @@ class ViolationError(Exception):
 
 
 def _form(letter):
-    return encode(Form("a collective", letter.upper()))
+    return encode(Message("a collective", letter.upper()))
 
 
 def _new_page():
     rank = {"position": [0, 0], "waiting": b"", "proposal": b"", "complete": False, "accepted": False, "joined": True}
     ranks = [SimpleNamespace(**copy.deepcopy(rank)) for _ in range(RANKS)]
-    calls = [SimpleNamespace(position=[0, 0], form=b"") for _ in range(4)]
+    calls = [SimpleNamespace(position=[0, 0], message=b"") for _ in range(4)]
     return SimpleNamespace(size=RANKS, plain=[0, 0], captured=False, ranks=ranks, calls=calls)
 
 
@@ -63,8 +63,8 @@ def _steps(page, hosts, rank, program, commits):
         return
     page, letter, here = _copied(page), program[index], (call, plain)
 
-    def fused(form):
-        return page, (index + 1, "arrive", (call + 1, 0), (*wire, (index, form)))
+    def fused(message):
+        return page, (index + 1, "arrive", (call + 1, 0), (*wire, (index, message)))
 
     def started(proposed):
         # Only a rank that has proposed is sure to wait for its collective before the next.
@@ -72,9 +72,9 @@ def _steps(page, hosts, rank, program, commits):
         return page, (*place, (call, plain + 1), (*wire, (index, None)))
 
     if stage == "arrive" and letter not in "pr":
-        agreed = Stance.COMMITS if commits and letter != "W" else Stance.WAITS
+        agreed = Mode.COMMITS if commits and letter != "W" else Mode.WAITS
         verdict = rules.arrive(
-            page, rank, [*here], _form(letter), _form(letter), Stance.NEW if letter.islower() else agreed
+            page, rank, [*here], _form(letter), _form(letter), Mode.NEW if letter.islower() else agreed
         )
         if verdict is Verdict.FUSED:
             yield fused(_form(letter))
@@ -82,8 +82,10 @@ def _steps(page, hosts, rank, program, commits):
             stage = {Verdict.WAIT: "arrive", Verdict.PLAIN: "plain", Verdict.PROPOSED: "proposed"}[verdict]
             yield page, (index, stage, here, wire)
     elif stage == "confirm":
-        number = sum(form is None for _, form in wire)
-        if all(sum(form is None for _, form in host[3]) >= number for host in hosts):  # its collective is complete
+        number = sum(message is None for _, message in wire)
+        if all(
+            sum(message is None for _, message in host[3]) >= number for host in hosts
+        ):  # its collective is complete
             verdict = rules.confirm(page, rank)
             if verdict is Verdict.FUSED:
                 yield fused(_form(letter))
@@ -96,10 +98,10 @@ def _steps(page, hosts, rank, program, commits):
         yield started(stage == "proposed")
     elif joined.position != [*here]:
         yield page, (index, "failed", here, wire)
-    elif joined.form == _form("W"):
+    elif joined.message == _form("W"):
         raise ViolationError("a rank had to join a call that it cannot")
     else:
-        yield fused(joined.form)
+        yield fused(joined.message)
 
 
 def explore(programs, commits):
@@ -128,7 +130,7 @@ def explore(programs, commits):
             elif len({wire for *_, wire in hosts}) > 1 or any(host[0] < len(programs[0]) for host in hosts):
                 raise ViolationError(f"a hang: {hosts}")
             else:
-                ends.add("fused" if any(form for _, form in hosts[0][3]) else "plain")
+                ends.add("fused" if any(message for _, message in hosts[0][3]) else "plain")
     return ends
 
 

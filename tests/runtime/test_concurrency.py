@@ -14,12 +14,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tpbackend
 from tests.support import exact
 from tests.support.groups import new_group
+from tests.support.operators import BULK, ENGINE
 from tests.support.programs import assert_equal, calls_of, gather, randn, reduce, scatter
 from tests.support.ranks import Ranks, device
 from tpbackend.compat import distributed
 from tpbackend.runtime import device_memory
 from tpbackend.runtime.faults import PeerError
-from tpbackend.triton_kernels.launch import steps, tuning
+from tpbackend.triton_kernels.launch import steps
 
 KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
 
@@ -83,8 +84,7 @@ def _beside_other_kernels():
         wrong, works = 0, []
         for seed, operator in enumerate(exact.OPERATORS * 2):
             works.append(dist.all_reduce(big, dist.ReduceOp.MAX, other, async_op=True))
-            with mock.patch.object(tuning, "uses_copy_engine", return_value=seed >= 4):
-                wrong += exact.errors(operator, seed, 1024 + seed // 4, 1024)
+            wrong += exact.errors(operator, seed, 1024 + seed // 4, 1024, ENGINE if seed >= 4 else BULK)
         for work in works:
             work.wait()
         stop[:1].fill_(1)
@@ -113,8 +113,8 @@ def _replay(replays, path):
     def calls():
         side.wait_stream(torch.cuda.current_stream())
         first = exact.run(exact.OPERATORS[0], lefts, weight, group=group, path=path)
-        with torch.cuda.stream(side), mock.patch.object(tuning, "uses_copy_engine", return_value=True):
-            second = exact.run(exact.OPERATORS[1], lefts, weight, group=group, path=path)
+        with torch.cuda.stream(side):
+            second = exact.run(exact.OPERATORS[1], lefts, weight, ENGINE, group=group, path=path)
         third = exact.run(exact.OPERATORS[2], lefts, weight, group=group, path=path)
         torch.cuda.current_stream().wait_stream(side)
         return first, second, third

@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from tests.support import exact
 from tests.support.groups import leave_it_to_the_kernels, logged_warnings, new_group
-from tests.support.programs import randn, reduce, world
+from tests.support.operators import BULK, ENGINE, overriding
+from tests.support.programs import randn, reduce
 from tests.support.ranks import Ranks, device
 from tpbackend.compat import distributed
-from tpbackend.runtime import device_memory, groups, host, shared_memory
+from tpbackend.runtime import cpu_workspace, device_memory, groups, shared_memory
 from tpbackend.runtime.faults import PeerError
 from tpbackend.triton_kernels.device import state
-from tpbackend.triton_kernels.launch import tuning
 
 
 def _die(*_):
@@ -34,7 +34,7 @@ def _lose_rank_one(moment, kernels):
         if moment == "between calls":
             _die()
         # In set-up, once the memory exists; in a call, once the data is offered and before the peers' is released.
-        place = (shared_memory, "_map") if moment == "set-up" else (host.HostWorkspace, "_await_all")
+        place = (shared_memory, "_map") if moment == "set-up" else (cpu_workspace.CpuWorkspace, "_await_all")
         skipped = iter([] if moment == "set-up" else [None])
         mock.patch.object(*place, lambda *_: next(skipped, True) and _die()).start()
     start = time.monotonic()
@@ -129,7 +129,7 @@ def test_rank_that_dies_while_gpus_map_their_memory_gives_the_others_an_error():
 
 def _trap(operator, trouble, path):
     """On the copy engine, whose streams also wait. A rank that is killed in a call leaves its slot unreleased."""
-    with mock.patch.object(tuning, "uses_copy_engine", return_value=trouble != "another shape"):
+    with overriding(transport=BULK if trouble == "another shape" else ENGINE):
         exact.errors(operator, path=path).item()
         dist.barrier()
         dist.group.WORLD._wait_for_pending_works()  # or NCCL's watchdog may ask the dead context, and abort
@@ -137,14 +137,16 @@ def _trap(operator, trouble, path):
         if dist.get_rank() == 1 and trouble != "another shape":
             _die()
         if trouble == "killed in a call":
-            groups.state_of(world(), device()).workspaces[0].mailboxes[1, state.DONE.value] -= 1
+            groups.state_of(dist.group.WORLD, device()).workspaces[0].mailboxes[1, state.DONE.value] -= 1
         given = exact.operands(0, 4 + dist.get_rank(), 8, 2)
         # The call itself fails if the kernel traps before cuBLAS is launched behind it.
         with pytest.raises(RuntimeError, match="CUDA"):
             exact.run(operator, *given, timeout_s=None, path=path).cpu()
         with pytest.raises(RuntimeError, match="CUDA error"):
             torch.cuda.synchronize()
-    while not groups.state_of(world(), given[1].device).peers.me.failure:  # which the watchdog is about to print
+    while not groups.state_of(
+        dist.group.WORLD, given[1].device
+    ).peers.me.failure:  # which the watchdog is about to print
         time.sleep(0.05)
     time.sleep(0.5)
 

@@ -14,10 +14,10 @@ from tpbackend.runtime.faults import PeerError
 
 
 def _call(operator, group, kernels, rows=6, timeout_s=0.5):
-    settings = (kernels, timeout_s, group.size(), group.group_name)
+    how = settings(kernels, timeout_s, group)
     if operator == "all_gather_matmul":
-        return gather_matmul(randn(1, rows, 8), [randn(8, 8)], False, *settings)
-    return matmul_scatter([randn(1, rows, 8)], [randn(8, 8)], "sum", *settings)
+        return gather_matmul(randn(1, rows, 8), [randn(8, 8)], False, how)
+    return matmul_scatter([randn(1, rows, 8)], [randn(8, 8)], "sum", how)
 
 
 def _error(*arguments, **keywords):

@@ -11,13 +11,12 @@ import torch
 import torch.distributed as dist
 
 from tests.support import exact, jitter
-from tests.support.operators import matmul_scatter
+from tests.support.operators import BULK, ENGINE, matmul_reduce, matmul_scatter, settings, without_replays
 from tests.support.programs import compile_program, gather, pending_work, randn, reduce, relative_error, scatter, world
 from tests.support.ranks import Ranks, device
-from tpbackend.ops import MATMUL_ALL_REDUCE
 from tpbackend.runtime import groups
 from tpbackend.triton_kernels.device import state
-from tpbackend.triton_kernels.fused import collect
+from tpbackend.triton_kernels.fused import replicate
 from tpbackend.triton_kernels.launch import tuning
 from tpbackend.triton_kernels.transports import packets
 
@@ -30,17 +29,15 @@ def _mixed_calls(kernels, calls, largest, group=None):
     chance, wrong, signalled = random.Random(0), 0, tuning.signalled
     with (
         jitter.delayed() as nap,
-        mock.patch.object(tuning, "uses_copy_engine", lambda chip, fast_link, size: size % 3 == 0),
         mock.patch.object(tuning, "signalled", lambda _, *sizes: signalled(dist.get_rank() == 1, *sizes)),
-        mock.patch.object(collect, "takes_two_shots", lambda fast_link, problem: problem.m % 4 == 0),
+        mock.patch.object(replicate, "takes_two_shots", lambda fast_link, problem: problem.m % 4 == 0),
         mock.patch.object(packets, "takes_two_shots", lambda ranks, size: size % 3 == 0),
     ):
         for seed in range(calls):
             nap()
             sizes = chance.randint(1, largest), 8 * chance.randint(1, largest // 4)
-            wrong += exact.errors(
-                chance.choice(exact.OPERATORS), seed, *sizes, kernels, group, path=chance.choice(PATHS)
-            )
+            way = kernels if kernels == "aten" else chance.choice([BULK, BULK, ENGINE])
+            wrong += exact.errors(chance.choice(exact.OPERATORS), seed, *sizes, way, group, path=chance.choice(PATHS))
     return int(wrong)
 
 
@@ -59,7 +56,7 @@ def test_every_result_is_right_when_warps_are_delayed_at_every_step():
 def _wrap_around(kernels):
     group = dist.new_group()
     exact.errors("all_gather_matmul", kernels=kernels, group=group).item()
-    (workspace,) = groups.state_of(group.group_name, device()).workspaces
+    (workspace,) = groups.state_of(group, device()).workspaces
     dist.barrier()
     epoch = (1 << 63 - state.SIGNATURE_BITS.value) - 2
     workspace.state[state.EPOCH.value] = workspace.mailboxes[:, state.DONE.value] = epoch
@@ -77,12 +74,12 @@ def test_announcements_wrap_around(ranks, where, kernels):
 
 def _reduce_random_numbers(kernels):
     x, w, size = randn(48, 64, dtype=torch.bfloat16), randn(64, 40, dtype=torch.bfloat16), dist.get_world_size()
-    settings, true = (kernels, 100.0, size, world()), reduce(x.double() @ w.double())
+    how, true = settings(kernels), reduce(x.double() @ w.double())
     totals = []
     for two_shots in (False, True, True):
-        with mock.patch.object(collect, "takes_two_shots", return_value=two_shots):
-            totals += MATMUL_ALL_REDUCE([x], [w], [], x.dtype, False, False, "sum", *settings)
-    rows, own = matmul_scatter([x[None]], [w], "sum", *settings)[0], true.chunk(size)[dist.get_rank()]
+        with mock.patch.object(replicate, "takes_two_shots", return_value=two_shots), without_replays():
+            totals.append(matmul_reduce(x, w, "sum", how))
+    rows, own = matmul_scatter([x[None]], [w], "sum", how)[0], true.chunk(size)[dist.get_rank()]
     assert relative_error(totals[0], true) <= relative_error(reduce(x @ w), true)
     assert relative_error(rows, own) <= relative_error(scatter(x @ w), own)
     return {total.view(torch.int16).cpu().numpy().tobytes() for total in totals}
@@ -134,7 +131,7 @@ def test_nothing_grows_on_the_gpu_over_ten_thousand_steps(fake_group):
             for _ in range(count):
                 result = step(x, w)
             assert result.unique().item() == 3 * 16 * 16
-            (workspace,) = groups.state_of(world(), x.device).workspaces
+            (workspace,) = groups.state_of(dist.group.WORLD, x.device).workspaces
             samples.append((_holdings(), len(workspace._graphs)))
     ((before, resident), plans), ((after, later), later_plans) = samples
     assert (after, later_plans) == (before, plans)

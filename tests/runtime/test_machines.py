@@ -1,8 +1,8 @@
 """Machines other than the usual: broken or forbidden links, other chips, and PyTorch's own symmetric memory."""
 
 import contextlib
+import functools
 import os
-from types import SimpleNamespace
 from unittest import mock
 
 import pynvml
@@ -15,11 +15,11 @@ from tests.support import exact
 from tests.support.groups import logged_warnings, new_group, plain_calls
 from tests.support.programs import check, randn
 from tests.support.ranks import Ranks
-from tpbackend.ops import dispatch
-from tpbackend.ops.costs import Work
-from tpbackend.ops.rates import Path
+from tpbackend import ops
+from tpbackend.cost.rates import Path
+from tpbackend.ops import plans
 from tpbackend.runtime import device_memory, topology
-from tpbackend.runtime.peers import Meeting
+from tpbackend.runtime.peers import Rendezvous
 from tpbackend.triton_kernels.launch import Chip
 
 
@@ -82,7 +82,7 @@ def _swap_files():
     with contextlib.ExitStack() as files:
         files.callback(os.close, own := os.memfd_create("a test"))
         os.write(own, bytes([dist.get_rank()]))
-        received = device_memory.swap_descriptors(Meeting(group.state.peers, "a test", 60), own, files)
+        received = device_memory.swap_descriptors(Rendezvous(group.state.peers, "a test", 60), own, files)
         return {peer: os.pread(descriptor, 1, 0)[0] for peer, descriptor in received.items()}
 
 
@@ -92,10 +92,13 @@ def test_ranks_hand_each_other_their_memory(ranks):
 
 @pytest.mark.parametrize(("capability", "overlaps"), [(80, False), (89, False), (90, True), (100, False), (120, False)])
 def test_our_matmul_is_chosen_on_hopper_alone(capability, overlaps):
-    state = SimpleNamespace(fast_link=True, device=torch.device("cuda", 0), name=f"sm_{capability}")
-    works = [Work("gather", 8, tokens * 1024, 8192, tokens, (4096,), (3584,), 2) for tokens in (2048, 8192)]
-    with mock.patch.object(dispatch, "chip_of", return_value=Chip(capability, 132, 227 << 10)):
-        paths = {dispatch._path(state, False, dispatch.AUTO, lambda work=work: work, "a call") for work in works}
+    state = mock.Mock(fast_link=True, device=torch.device("cuda", 0), refusal=None)
+    how, empty = ops.Settings("0", 8, path="auto"), functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
+    calls = [
+        ops.AllGatherMatmul(how, empty(1, rows, 4096), [empty(4096, 3584)], torch.bfloat16) for rows in (256, 1024)
+    ]
+    with mock.patch.object(plans, "chip_of", return_value=Chip(capability, 132, 227 << 10)):
+        paths = {plans.plan(call, state).path for call in calls}
     assert (Path.OVERLAPPED in paths) == overlaps
 
 

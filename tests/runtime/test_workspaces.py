@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from tests.ops.test_operators import TIDY, run_gather, run_scatter
 from tests.support.groups import logged_warnings, new_group
-from tests.support.operators import gather_matmul, matmul_scatter
-from tests.support.programs import calls_of, compile_program, randn, world
+from tests.support.operators import gather_matmul, matmul_scatter, settings
+from tests.support.programs import calls_of, compile_program, randn
 from tests.support.ranks import device
 from tpbackend.runtime import groups, shared_memory
 from tpbackend.runtime.memory import Memory
@@ -29,7 +29,7 @@ def _mapped():
 
 
 def _slot_bytes(group):
-    return groups.state_of(group.group_name, device()).workspaces[-1].slot_bytes
+    return groups.state_of(group, device()).workspaces[-1].slot_bytes
 
 
 def _grow(kernels):
@@ -141,15 +141,15 @@ def test_workspace_made_under_inference_mode_serves_training(ranks, where, kerne
 def test_on_the_fake_group_a_rank_plays_its_peers(fake_group, kernels):
     fake_group(1, 3)
     x, w = randn(2, 9, 8), randn(8, 4)
-    product, whole = gather_matmul(x, [w], True, kernels, 5.0, 3, world())
+    product, whole = gather_matmul(x, [w], True, settings(kernels, 5.0))
     assert torch.equal(whole, x.repeat(1, 3, 1).view(-1, 8))
     torch.testing.assert_close(product, whole @ w)
-    torch.testing.assert_close(matmul_scatter([x], [w], "sum", kernels, 5.0, 3, world()), 3 * x[:, 3:6] @ w)
+    torch.testing.assert_close(matmul_scatter([x], [w], "sum", settings(kernels, 5.0)), 3 * x[:, 3:6] @ w)
 
 
 def test_group_of_nine_falls_back(fake_group, caplog):
     fake_group(0, 9)
-    calls = calls_of(lambda: gather_matmul(randn(1, 2, 8), [randn(8, 4)], False, "auto", 5.0, 9, world()))
+    calls = calls_of(lambda: gather_matmul(randn(1, 2, 8), [randn(8, 4)], False, settings("auto", 5.0)))
     assert calls["_c10d_functional::all_gather_into_tensor"] == 1
     assert "it has 9 ranks" in caplog.text
 
@@ -157,7 +157,7 @@ def test_group_of_nine_falls_back(fake_group, caplog):
 @pytest.mark.parametrize(("limit", "reason"), [("MAX_SLOT_BYTES", "bytes, and a"), ("MAX_LENGTH", "rows or columns")])
 def test_call_beyond_a_limit_falls_back_at_once(fake_group, caplog, limit, reason):
     def plain_calls(rows):
-        calls = calls_of(lambda: gather_matmul(randn(1, rows, 4), [randn(4, 4)], False, "triton", 5.0, 3, world()))
+        calls = calls_of(lambda: gather_matmul(randn(1, rows, 4), [randn(4, 4)], False, settings("triton", 5.0)))
         return calls["_c10d_functional::all_gather_into_tensor"]
 
     with mock.patch.object(groups, limit, 64):

@@ -5,8 +5,9 @@ import functools
 import torch
 import torch.distributed as dist
 
+from tests.support.operators import gather_matmul, matmul_reduce, matmul_scatter, settings
 from tests.support.ranks import device
-from tpbackend.ops import ALL_GATHER_MATMUL, MATMUL_ALL_GATHER, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER
+from tpbackend import ops
 
 OPERATORS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "matmul_all_gather")
 DEPTH = 16
@@ -23,19 +24,16 @@ def operands(seed, rows, columns, ranks):
     return _numbers()[:ranks, start : start + rows * ranks], _numbers()[7, start : start + columns].T
 
 
-def run(operator, lefts, weight, kernels="auto", group=None, timeout_s=100.0, path=""):
-    group = group or dist.group.WORLD
-    left, settings = lefts[group.rank()], (kernels, timeout_s, group.size(), group.group_name)
-    product = ([weight], [], left.dtype, False)
+def run(operator, lefts, weight, kernels="auto", group=None, timeout_s=100.0, path="overlapped"):
+    left, how = lefts[dist.get_rank(group)], settings(kernels, timeout_s, group, path=str(path))
     match operator:
         case "all_gather_matmul":
-            return ALL_GATHER_MATMUL(left[None], *product, "G @ W", False, *settings, path=path)[0]
+            return gather_matmul(left[None], [weight], False, how)[0]
         case "matmul_reduce_scatter":
-            inner = len(left) // group.size()
-            return MATMUL_REDUCE_SCATTER([left[None]], *product, False, inner, "sum", *settings, path=path)[0][0]
+            return matmul_scatter([left[None]], [weight], "sum", how)[0]
         case "matmul_all_reduce":
-            return MATMUL_ALL_REDUCE([left], *product, False, "sum", *settings, path=path)[0]
-    return MATMUL_ALL_GATHER([left], *product, False, False, *settings, path=path)[0]
+            return matmul_reduce(left, weight, "sum", how)
+    return ops.call(ops.MatmulAllGather(how, [left], [weight], left.dtype))[0]
 
 
 def expected(operator, lefts, weight, group=None):
@@ -45,7 +43,7 @@ def expected(operator, lefts, weight, group=None):
     return products.sum(0) if operator == "matmul_all_reduce" else products.flatten(0, 1)
 
 
-def errors(operator, seed=0, rows=4, columns=8, kernels="auto", group=None, timeout_s=100.0, path=""):
+def errors(operator, seed=0, rows=4, columns=8, kernels="auto", group=None, timeout_s=100.0, path="overlapped"):
     """How many elements of one call's result are wrong, as a tensor."""
     given = operands(seed, rows, columns, dist.get_world_size(group))
     return (run(operator, *given, kernels, group, timeout_s, path) != expected(operator, *given, group)).sum()

@@ -15,7 +15,7 @@ from tpbackend.compat import distributed
 from tpbackend.runtime import groups, obstacles
 
 # Where ranks run, and whether they launch a fused call without waiting for their peers' hosts, as they do with NCCL.
-STANCES = pytest.mark.parametrize(
+MODES = pytest.mark.parametrize(
     ("where", "commits"),
     [
         pytest.param("cpu", False, id="cpu"),
@@ -52,7 +52,7 @@ class Collectives(NamedTuple):
 
     @property
     def state(self):
-        return groups.state_of(self.name, device())
+        return groups.state_of(self.group, device())
 
 
 _KEPT = 6  # more than a test uses at once
@@ -74,7 +74,7 @@ def new_group(commits=False, **settings):
 
 def leave_it_to_the_kernels(group):
     """As after a capture, when no host compares the ranks' calls."""
-    state = groups.state_of(group.group_name, device())
+    state = groups.state_of(group, device())
     state.agreement.commits = state.peers.page.captured = True
 
 

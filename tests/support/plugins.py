@@ -1,6 +1,10 @@
-"""Install plugins into a folder, as pip would."""
+"""Name the built-in passes, and install plugins into a folder, as pip would."""
 
 import textwrap
+
+from tpbackend.pipeline import plugins
+
+BUILT_IN = plugins.switches(each for each in plugins.discover() if each.origin == "tpbackend")
 
 PASS = """
 import dataclasses

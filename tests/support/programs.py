@@ -1,7 +1,6 @@
 """Write small distributed programs, compile them, and compare them with eager."""
 
 import contextlib
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
@@ -12,12 +11,10 @@ from torch._C._distributed_c10d import _get_work_registry_size
 from torch.utils._pytree import tree_leaves
 
 import tpbackend
+from tests.support.operators import overriding
 from tests.support.ranks import device
 from tpbackend.compat.inductor import compile_eagerly
-from tpbackend.ops import dispatch
-from tpbackend.ops.library import choose
-from tpbackend.ops.rates import Path
-from tpbackend.pipeline import Pipeline
+from tpbackend.pipeline.runner import Pipeline
 
 c10d = torch.ops._c10d_functional
 wait = c10d.wait_tensor
@@ -126,14 +123,9 @@ def observed():
 @contextlib.contextmanager
 def on_triton():
     """Run what is already compiled as `kernels="triton"` would, which spares a large program a second compilation."""
-    chooser = mock.Mock(side_effect=lambda kernels, *rest: choose("triton", *rest))
-    with contextlib.ExitStack() as stack:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("tpbackend.ops.") and hasattr(module, "choose"):
-                stack.enter_context(mock.patch.object(module, "choose", chooser))
-        stack.enter_context(mock.patch.dict(dispatch._FORCED, {dispatch.AUTO: Path.OVERLAPPED}))
+    with overriding(kernels="triton", path="overlapped") as parse:
         yield
-    assert chooser.called
+    assert parse.called
 
 
 def on_both_kernels(function):

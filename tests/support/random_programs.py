@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tpbackend.plugins import BUILT_IN
+from tests.support.plugins import BUILT_IN
 from tpbackend.testing import Program, programs
 from tpbackend.testing.strategies import search
 from tpbackend.testing.writing import alone

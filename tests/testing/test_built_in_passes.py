@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tpbackend.plugins import BUILT_IN
+from tests.support.plugins import BUILT_IN
 from tpbackend.testing import Program, check_pass, programs
 from tpbackend.testing.collectives import gather, reduce
 

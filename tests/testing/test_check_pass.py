@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpbackend
+from tests.support.plugins import BUILT_IN
 from tests.testing.faulty_passes import FAULTS, WAIT, Faulty, calls
 from tpbackend import Stage
 from tpbackend.graph import Kind, collectives, emit, replace
-from tpbackend.plugins import BUILT_IN
 from tpbackend.runtime import journal
 from tpbackend.testing import Program, check_pass, programs
 from tpbackend.testing.collectives import gather, reduce
@@ -163,7 +163,7 @@ def test_under_given(program):
 def test_process_is_left_as_it_was(fake_group, caplog):
     def state():
         random = torch.get_rng_state().tolist()
-        return dist.group.WORLD, dist.get_world_size(), random, tpbackend.decisions(), journal.events()
+        return dist.group.WORLD, dist.get_world_size(), random, tpbackend.decisions(), list(journal.events)
 
     before = state()
     with caplog.at_level(logging.WARNING):

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.plugins import BUILT_IN
 from tests.support.programs import assert_equal, compile_program, observed
 from tests.support.random_programs import drawn
 from tpbackend.compat.distributed import c10d
 from tpbackend.compat.recording import record
 from tpbackend.compat.simulated_groups import simulated_world
-from tpbackend.plugins import BUILT_IN
 from tpbackend.testing import programs
 from tpbackend.testing.collectives import gather, pairs, reduce, scatter, wait
 from tpbackend.testing.program import inputs_of, results_of

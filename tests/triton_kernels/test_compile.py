@@ -1,5 +1,6 @@
 """Build the launches that a GPU would run, on a machine that has none."""
 
+import math
 import re
 import subprocess
 from unittest import mock
@@ -9,7 +10,7 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 from tpbackend.triton_kernels.device.state import Call
-from tpbackend.triton_kernels.fused import collect, contraction, gather, scatter
+from tpbackend.triton_kernels.fused import contraction, gather, replicate, scatter
 from tpbackend.triton_kernels.fused.product import Product
 from tpbackend.triton_kernels.launch import Chip, Launch, steps, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
@@ -44,24 +45,24 @@ def planned(
     weights = [_matrix(WIDTH, dtype).T if transposed else _matrix(WIDTH, dtype)] * count
     product = Product([(whole, weight) for weight in weights], epilogue, out if epilogue.addend is not None else None)
     scattered = scatter.Problem(1, 8, rows, WIDTH, epilogue.dtype, True)
+    call = CALL._replace(engine_bytes=0 if by_engine else math.inf)
     with (
-        mock.patch.object(tuning, "uses_copy_engine", return_value=by_engine),
         mock.patch.object(tuning, "choose_tile", return_value=tile),
-        mock.patch.object(collect, "takes_two_shots", return_value=operator == "two shots"),
+        mock.patch.object(replicate, "takes_two_shots", return_value=operator == "two shots"),
     ):
         if operator == "gather":
             biased = epilogue if epilogue.addend is None else epilogue._replace(addend=epilogue.addend[:1])
-            return gather.plan(chip, CALL, tile, 1, shard, whole, weights, [biased] * count, [out] * count)
+            return gather.plan(chip, call, tile, 1, shard, whole, weights, [biased] * count, [out] * count)
         if operator in ("G.T @ W", "W @ G"):
             arguments = ([whole] * count, operator == "W @ G", whole, [_matrix(WIDTH, dtype)] * count)
-            return contraction.plan(chip, CALL, tile, 1, shard, *arguments)
+            return contraction.plan(chip, call, tile, 1, shard, *arguments)
         if operator == "scatter" and by_engine:
-            return scatter.plan_push(chip, CALL, scattered, product, out, out[:rows])
+            return scatter.plan_push(chip, call, scattered, product, out, out[:rows])
         if operator == "scatter":
-            return scatter.plan_pull(chip, CALL, scattered, product, out[:rows])
-        problem = collect.Problem(8, 8 * rows, WIDTH, epilogue.dtype, None if operator == "products" else "avg")
-        plan = collect.plan_engine_gather if by_engine else collect.plan_pull
-        return list(plan(chip, CALL, problem, product, out if problem.reduction else out.expand(8, -1, -1)))
+            return scatter.plan_pull(chip, call, scattered, product, out[:rows])
+        problem = replicate.Problem(8, 8 * rows, WIDTH, epilogue.dtype, None if operator == "products" else "avg")
+        plan = replicate.plan_engine_gather if by_engine else replicate.plan_pull
+        return list(plan(chip, call, problem, product, out if problem.reduction else out.expand(8, -1, -1)))
 
 
 def built(operator, chip=H100, **how):

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tpbackend.triton_kernels.device import copies, interpreter, ptx, tiles
 from tpbackend.triton_kernels.device.state import DONE, MAILBOX_BYTES, READY, RECEIVED, Call, new_state
-from tpbackend.triton_kernels.fused import collect, gather, scatter
+from tpbackend.triton_kernels.fused import gather, replicate, scatter
 from tpbackend.triton_kernels.launch import INTERPRETER, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
 from tpbackend.triton_kernels.transports import partials, shards
@@ -43,9 +43,9 @@ def _scatter(call):
 
 
 def _all_reduce(call):
-    problem, terms = collect.Problem(RANKS, 39, 72, torch.float32, "sum"), [(torch.ones(39, 4), torch.ones(4, 72))]
-    with mock.patch.object(collect, "takes_two_shots", return_value=True):
-        (total,) = collect.matmul_collect(call, problem, terms, EPILOGUE, False, False)
+    problem, terms = replicate.Problem(RANKS, 39, 72, torch.float32, "sum"), [(torch.ones(39, 4), torch.ones(4, 72))]
+    with mock.patch.object(replicate, "takes_two_shots", return_value=True):
+        (total,) = replicate.matmul_replicate(call, problem, terms, EPILOGUE, False, False)
     return total[RANK::RANKS].eq(4 + 2).all()
 
 
@@ -103,8 +103,10 @@ def _blocks(order, columns=2):
 def test_every_tile_comes_once_and_all_ranks_rows_progress_together(rig, outer, inner):
     segments, block = outer * RANKS, tuning.block_rows(INTERPRETER)
     sizes = partials.Partials("scatter", RANKS, segments * inner, inner, 8, torch.float32, False)
-    scattered = _blocks(partials.in_bulk(INTERPRETER, RANK, sizes, 2, torch.empty(1, 8)).route.order)
-    gathered = _blocks(shards.in_bulk(INTERPRETER, rig[0], shards.Shards(outer, RANKS, inner, 16), 0, 0, 2).route.order)
+    scattered = _blocks(partials.in_bulk(INTERPRETER, RANK, sizes, 2, torch.empty(1, 8)).params.order)
+    gathered = _blocks(
+        shards.in_bulk(INTERPRETER, rig[0], shards.Shards(outer, RANKS, inner, 16), 0, 0, 2).params.order
+    )
     if inner >= block:
         assert [each * block // inner for each in scattered[:segments]] == list(range(segments))
     if inner % block == 0:

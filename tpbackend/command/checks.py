@@ -66,19 +66,19 @@ def backend() -> Finding:
 
 
 def passes() -> Finding:
-    from ..options import parse
-    from ..plugins import discover
+    from ..pipeline.options import parse
+    from ..pipeline.plugins import discover, switches
 
     try:
         available = discover()
     except (ImportError, RuntimeError, TypeError, ValueError) as error:
         return Finding(FAILED, str(error), "mend or uninstall that package")
     try:
-        switches = parse({}, [found.rewrite.name for found in available], ())[0].passes
+        options = parse({}, switches(available), ())[0]
     except ValueError as error:
         return Finding(FAILED, str(error), "correct or unset that variable")
     text = ", ".join(f"{count} from {origin}" for origin, count in Counter(each.origin for each in available).items())
-    if off := [name for name, on in switches.items() if not on]:
+    if off := [name for name, on in options.passes.items() if not on]:
         return Finding(
             WARNING, f"{text}; switched off: {', '.join(off)}", "unless you mean that, unset TPBACKEND_PASSES"
         )

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ..compat.distributed import all_gather, c10d, reduce_scatter
-from ..ops import ALL_GATHER_MATMUL, MATMUL_ALL_REDUCE, MATMUL_REDUCE_SCATTER
-from ..ops.rates import PATHS
-from ..report import decisions
+from ..cost.rates import PATHS
+from ..ops import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter, Settings, call
+from ..pipeline.store import decisions
 from ..runtime import journal
 from ..runtime.sharing import gpu_sharing
 from . import child
@@ -49,13 +49,11 @@ def _reference(rank: int, ranks: int, count: int) -> list[torch.Tensor]:
     return [torch.cat(shards) @ weights[rank], total.chunk(ranks)[rank], total]
 
 
-def _on_path(path: str, settings: tuple[object, ...], *operands: torch.Tensor) -> list[torch.Tensor]:
-    shard, rows, weight = operands
-    product: tuple[object, ...] = ([weight], [], weight.dtype, False)
+def _on_path(settings: Settings, shard: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
     return [
-        ALL_GATHER_MATMUL(shard[None], *product, "G @ W", False, *settings, path=path)[0],
-        MATMUL_REDUCE_SCATTER([rows[None]], *product, False, len(shard), "sum", *settings, path=path)[0][0],
-        MATMUL_ALL_REDUCE([rows], *product, False, "sum", *settings, path=path)[0],
+        call(AllGatherMatmul(settings, shard[None], [weight], weight.dtype))[0],
+        call(MatmulReduceScatter(settings, [rows], [weight], weight.dtype, inner=len(shard)))[0][0],
+        call(MatmulAllReduce(settings, [rows], [weight], weight.dtype))[0],
     ]
 
 
@@ -74,7 +72,7 @@ def trial(device: torch.device, timeout_s: float) -> Finding:
     runs = [("compiled", _ROWS, torch.compile(program, backend="tpbackend", fullgraph=True, options=options))]
     paths = [path for path in PATHS[device.type] if path != "plain"]
     for path, (size, rows) in itertools.product(paths, _SIZES.items()):
-        on_path = functools.partial(_on_path, str(path), ("auto", timeout_s, ranks, group))
+        on_path = functools.partial(_on_path, Settings(group, ranks, timeout_s=timeout_s, path=str(path)))
         runs.append((f"on the {path} path, with {size} messages", rows, on_path))
     for how, rows, run in runs:
         operands, reference = [x.to(device, dtype) for x in _operands(rank, ranks, rows)], _reference(rank, ranks, rows)
@@ -87,7 +85,7 @@ def trial(device: torch.device, timeout_s: float) -> Finding:
     if [decision.outcome for decision in made] != ["fused"] * len(_OPERATORS):
         text = "\n".join(["not all were fused", *map(str, made)])
         return Finding(FAILED, text, f"unset TORCHDYNAMO_DISABLE and uninstall plugins, or else {_REPORT}")
-    if plain := [each for each in journal.events() if each.group == group and (each.fallback or each.path == "plain")]:
+    if plain := [each for each in journal.events if each.group == group and (each.fallback or each.path == "plain")]:
         fix = next((fix for cause, fix in _FIXES.items() if cause in plain[0].reason), _REPORT)
         return Finding(FAILED, f"results are right, but came from plain collectives: {plain[0].reason}", fix)
     where = "CPUs" if device.type == "cpu" else "GPUs" if torch.cuda.device_count() >= ranks else "a shared GPU"

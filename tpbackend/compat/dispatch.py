@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from .distributed import resolve_group
-from .tracing import tensors_in
+from .tensors import tensors_in
 
 # How the names of both families of collectives begin, without their underscores. The first match counts.
 _KINDS = {

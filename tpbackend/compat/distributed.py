@@ -1,4 +1,4 @@
-"""Process groups, streams and plain collectives."""
+"""Process groups and plain collectives."""
 
 import operator
 import weakref
@@ -24,6 +24,19 @@ def functional_form(target: object) -> Any:
 
 def resolve_group(name: str) -> dist.ProcessGroup:
     return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def find_group(name: str | None) -> dist.ProcessGroup | None:
+    """None if it is gone, or is made later."""
+    try:
+        return resolve_group(name) if name else None
+    except (RuntimeError, ValueError):
+        return None
+
+
+def name_of(group: dist.ProcessGroup) -> str:
+    """A subclass in Python need not know its own."""
+    return str(dist.distributed_c10d._world.pg_names.get(group) or group.group_name)
 
 
 def all_groups() -> list[dist.ProcessGroup]:
@@ -114,11 +127,6 @@ def _intercepted(target: Any, kind: str, interceptor: Interceptor) -> Callable[.
     return kernel
 
 
-def current_stream_handle(device: torch.device) -> int:
-    """Many times quicker than `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
-
-
 def all_gather(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     if shard.dtype in _FLOAT8:  # which gloo gathers only as bytes
         return all_gather(shard.view(torch.uint8), ranks, group).view(shard.dtype)
@@ -141,12 +149,6 @@ def reduce_scatter(
     return result
 
 
-def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
-    """Memory that `device` addresses, even if it lies on a GPU that this process cannot see."""
-    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-
-
 def group_name(argument: object) -> str | None:
     """In newer torch, a collective's group may be a node that yields the group itself."""
     if isinstance(argument, str):
@@ -156,3 +158,7 @@ def group_name(argument: object) -> str | None:
         constant = operator.attrgetter(str(argument.target))(argument.graph.owning_module)
         return getattr(getattr(constant, "real_obj", constant), "group_name", None)
     return None
+
+
+def is_dtensors_all_to_all(node: torch.fx.Node) -> bool:
+    return str(node.target) == "_dtensor.shard_dim_alltoall.default"

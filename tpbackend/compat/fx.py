@@ -38,14 +38,6 @@ def schema_of(node: fx.Node) -> torch.FunctionSchema | None:
     return node.target._schema if isinstance(node.target, OpOverload) else None
 
 
-def operator_name(value: object) -> str | None:
-    """The name of an operator, or of a namespace of them under `torch.ops`. None for anything else."""
-    kinds = (OpOverload, torch._ops.OpOverloadPacket, HigherOrderOperator)
-    if isinstance(value, torch._ops._OpNamespace | torch._ops._Ops):
-        return value.__name__
-    return f"{type(value).__name__} {value}" if isinstance(value, kinds) else None
-
-
 def tags_of(node: fx.Node) -> Sequence[torch.Tag]:
     return node.target.tags if isinstance(node.target, OpOverload) else ()
 
@@ -61,12 +53,6 @@ def argument(node: fx.Node, name: str) -> Any:
         if declared.name == name:
             return node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
     return None
-
-
-def retarget(node: fx.Node, target: Callable[..., Any], *args: Any) -> None:
-    """Make `node` another call with the same result. Inductor would lay its arguments out as the old call's."""
-    node.target, node.args, node.kwargs = target, args, {}
-    node.meta.pop("eager_input_vals", None)
 
 
 def expression_of(size: int | torch.SymInt) -> Any:

@@ -19,7 +19,7 @@ from torch._inductor.virtualized import V
 from torch._logging._internal import trace_log, trace_structured
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .matmul import without_autocast
+from .tensors import without_autocast
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 
@@ -264,3 +264,10 @@ def compile_eagerly(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )(module, inputs)
+
+
+def stand_in_for(compiled: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Give `wrapper` what PyTorch looks for on a backend's result, but no mark by which Dynamo would unwrap it."""
+    attributes = getattr(compiled, "__dict__", {})
+    wrapper.__dict__.update({key: value for key, value in attributes.items() if not key.startswith("_torchdynamo")})
+    return wrapper

@@ -1,11 +1,14 @@
 """Teach Inductor the operators that our passes emit."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 
 from .distributed import c10d
+from .patches import Patch
 
 # The key in a node's meta that marks an `all_gather_into_tensor_out` whose buffer is ours.
 PLANNED = "tpbackend_planned"
@@ -31,14 +34,9 @@ class _ListForCpp(ir._CollectiveKernel):
 def lower_as_collective(operator: Any) -> None:
     """Inductor keeps only its own kind of collective in order. Reordering ours against c10d's could deadlock."""
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
+    def lower(*args: Any) -> Any:
         kind = _ListForCpp if V.graph.cpp_wrapper else ir._CollectiveKernel
-        result: Any = kind.create_out_of_place(operator, *args, **kwargs)
-        if not isinstance(result, list):
-            return ir.TensorBox.create(result)
-        if kwargs:  # Inductor takes the last constant for the group's name, and passes on only those that it needs
-            result[0].inputs[0].constant_args = (*result[0].inputs[0].constant_args, args[-1])
-        return [ir.TensorBox.create(part) for part in result]
+        return [ir.TensorBox.create(part) for part in kind.create_out_of_place(operator, *args)]  # type: ignore[union-attr]
 
     lowering.add_layout_constraint(operator, lowering.constrain_to_fx_strides)
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)
@@ -55,7 +53,8 @@ class _PlannedGather(ir._CollectiveKernel):
         wrapper.writeline(f"torch.ops._c10d_functional.all_gather_into_tensor_out.default({arguments})")
 
 
-def _lower_planned_gathers() -> None:
+@contextlib.contextmanager
+def _lower_planned_gathers() -> Iterator[None]:
     """Inductor's own lowering frees the input before the wait, so the next kernel overwrites what is being sent."""
     functional, into = c10d.all_gather_into_tensor.default, c10d.all_gather_into_tensor_out.default
     stock = lowering.lowerings[into]
@@ -68,6 +67,8 @@ def _lower_planned_gathers() -> None:
         return ir.TensorBox.create(kind.create_out_of_place(functional, *args, **kwargs))  # type: ignore[arg-type]
 
     lowering.lowerings[into] = lower
+    yield
+    lowering.lowerings[into] = stock
 
 
-_lower_planned_gathers()
+planned_gathers = Patch(_lower_planned_gathers)

@@ -1,6 +1,6 @@
 """Record a function as the functional ATen graph that aot_autograd would make of it, many times faster.
 
-It runs on real tensors, which is what saves the time, and gives each node the fake twin of its value.
+It runs on real tensors, which is what saves the time, and gives each node a fake copy of its value.
 """
 
 import contextlib
@@ -13,50 +13,24 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._logging._internal import trace_log
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .distributed import c10d
+from .tensors import Intercepted, storage_of
 
 aten = torch.ops.aten
 _torch: Any = torch  # its stubs lack functionalization
 
 Function = Callable[..., list[torch.Tensor]]
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _DATA_DEPENDENT = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
-
-
-class Intercepted(TorchDispatchMode):
-    """While this is active, operators go to `handle`."""
-
-    def __init__(self, handle: Handler) -> None:
-        super().__init__()
-        self.handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against Dynamo takes longer than a small operator
-
-    def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(target, args, kwargs or {})
 
 
 def run_kernel(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """An active mode sees the operators that the CPU kernel calls, and not this one."""
     return target.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
-
-
-def schema_of_operator(target: object) -> torch.FunctionSchema | None:
-    return target._schema if isinstance(target, OpOverload) else None
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share their memory, even if it is empty."""
-    return tensor.untyped_storage()._cdata
 
 
 def each_tensor(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -119,9 +93,9 @@ class _Recorder:
     def fake(self, tensor: torch.Tensor) -> FakeTensor:
         if (key := storage_of(tensor)) not in self._storages:
             self._storages[key] = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta")
-        twin = tensor.new_empty(0, device="meta")
-        twin.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
-        return FakeTensor(_fake_mode(), twin, tensor.device)
+        meta = tensor.new_empty(0, device="meta")
+        meta.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return FakeTensor(_fake_mode(), meta, tensor.device)
 
     def _stand_in(self, target: Any, args: Any, kwargs: Any) -> Any:
         """A result of the right shape from an operator that may need peers."""

@@ -1,8 +1,8 @@
 """Inductor's scheduler, which fuses nodes into kernels and then orders those anew, for the least memory."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 from torch import fx
 from torch._inductor import config, ir, memory
@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 from .inductor import needs_functional_graph
+from .patches import Patch
 
 # The key in the meta of a graph's output node that asks for its kernels to be ordered.
 _REQUEST = "tpbackend_kernel_order"
@@ -60,21 +61,23 @@ def _describe(node: Any) -> Kernel:
     )
 
 
-def order_kernels_later(graph: fx.Graph, choose: Callable[[Kernels, int], Sequence[int]], budget: int) -> None:
-    """If Inductor compiles this graph, `choose` has the last word on the order of its kernels."""
-    _install(choose)
-    graph.output_node().meta[_REQUEST] = budget
+def order_kernels_later(graph: fx.Graph, choose: Callable[[Kernels], Sequence[int]]) -> None:
+    """If Inductor is compiling this graph, `choose` has the last word on the order of its kernels."""
+    _ordering.apply_for_this_graph()
+    graph.output_node().meta[_REQUEST] = choose
 
 
-@functools.cache
-def _install(choose: Callable[[Kernels, int], Sequence[int]]) -> None:
+def _order_kernels() -> Any:
     """Inductor's hooks for plugins all come before `reorder_for_peak_memory`, or else change every graph."""
     ungroup = Scheduler.process_grouped_nodes
 
     def order_and_ungroup(scheduler: Scheduler) -> None:
-        budget = V.graph.graph.output_node().meta.get(_REQUEST)
-        if budget is not None and not getattr(scheduler, "_multi_stream_nodes", False):
-            scheduler.nodes = [scheduler.nodes[index] for index in choose(Kernels(scheduler), budget)]
+        choose = V.graph.graph.output_node().meta.get(_REQUEST)
+        if choose and not getattr(scheduler, "_multi_stream_nodes", False):
+            scheduler.nodes = [scheduler.nodes[index] for index in choose(Kernels(scheduler))]
         ungroup(scheduler)
 
-    Scheduler.process_grouped_nodes = order_and_ungroup  # type: ignore[method-assign, assignment]
+    return mock.patch.object(Scheduler, "process_grouped_nodes", order_and_ungroup)
+
+
+_ordering = Patch(_order_kernels)

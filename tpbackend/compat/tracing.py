@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,22 +14,15 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from .distributed import c10d, functional_form
+from .tensors import map_tensors, tensors_in
 
 _torch: Any = torch  # its stubs lack the queries of functionalization
 
 # What torch.export leaves for a `no_grad` or an `autocast` block.
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, function, tree)
 
 
 def wraps_tensors(value: object) -> bool:

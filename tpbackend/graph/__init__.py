@@ -1,49 +1,62 @@
-"""Reading and editing FX graphs, for the built-in passes and for plugins."""
+"""The vocabulary in which passes read and edit FX graphs."""
 
-from .aliases import mutates, why_not_overwritable
-from .all_reduces import prove_reduced_product
-from .buffers import bypass_buffers
-from .collectives import Collective, Kind, collectives
-from .converting import prove_converted
-from .editing import emit, has_known_size, is_contiguous, replace, run_in_place
-from .gathers import Consumers, prove_consumers
-from .hiding import hidden_gathers
-from .merging import mergers
-from .norms import prove_norm
-from .overlap import overlap_collectives
-from .product_gathers import prove_gathered_product
-from .refusals import Refusal
-from .scatters import Producers, prove_producers
+import importlib
+from typing import Any
+
+from ..compat.fx import CASTS, argument, bytes_of, hint_of, may_write_inputs_later, schema_of, tags_of
+from ..compat.scheduler import Kernels, inductors_own_scheduling, order_kernels_later
+from .aliases import base_of, mutates, shares_with_operand, viewed, why_not_overwritable
+from .chains import moves_after, operands, reachable
+from .collectives import WAIT, WAIT_MANY, Collective, Kind, as_collective, collectives
+from .editing import (
+    cast,
+    drop_waits,
+    emit,
+    emit_known,
+    emit_layout,
+    emit_size,
+    erase_unused,
+    expand,
+    from_stored,
+    has_known_size,
+    is_contiguous,
+    is_dense,
+    laid_out_like,
+    rearrange,
+    replace,
+    replace_gather,
+    replace_reduction,
+    reshape,
+    run_in_place,
+    transpose,
+    view_as_dtype,
+)
+from .index_map import IndexMap
+from .matmuls import MATMULS, is_fused, matmuls_after
+from .placement import may_move
+from .refusals import Refusal, mutation_between
+from .sizes import Size, count_of, divide, shape_of, size_of
 from .waits import awaited_inputs, first_overwrite, readers, results, split_joint_waits, wait_before
+from .wire import add_merged, merged_sum, merged_terms, passed_by, started_beside, take_place_on_wire
 
+# fmt: off
 __all__ = [
-    "Collective",
-    "Consumers",
-    "Kind",
-    "Producers",
-    "Refusal",
-    "awaited_inputs",
-    "bypass_buffers",
-    "collectives",
-    "emit",
-    "first_overwrite",
-    "has_known_size",
-    "hidden_gathers",
-    "is_contiguous",
-    "mergers",
-    "mutates",
-    "overlap_collectives",
-    "prove_consumers",
-    "prove_converted",
-    "prove_gathered_product",
-    "prove_norm",
-    "prove_producers",
-    "prove_reduced_product",
-    "readers",
-    "replace",
-    "results",
-    "run_in_place",
-    "split_joint_waits",
-    "wait_before",
-    "why_not_overwritable",
+    "CASTS", "MATMULS", "WAIT", "WAIT_MANY", "Collective", "IndexMap", "Kernels", "Kind", "Refusal", "Size",
+    "add_merged", "argument", "as_collective", "awaited_inputs", "base_of", "bytes_of", "cast", "collectives",
+    "count_of", "divide", "drop_waits", "emit", "emit_known", "emit_layout", "emit_size", "erase_unused", "expand",
+    "first_overwrite", "from_stored", "has_known_size", "hint_of", "inductors_own_scheduling", "is_contiguous",
+    "is_dense", "is_fused", "laid_out_like", "matmuls_after", "may_move", "may_write_inputs_later", "merged_sum",
+    "merged_terms", "moves_after", "mutates", "mutation_between", "operands", "order_kernels_later", "passed_by",
+    "reachable", "readers", "rearrange", "replace", "replace_gather", "replace_reduction", "reshape", "results",
+    "run_in_place", "schema_of", "shape_of", "shares_with_operand", "size_of", "split_joint_waits", "started_beside",
+    "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed", "wait_before", "why_not_overwritable",
 ]
+# fmt: on
+
+
+def __getattr__(name: str) -> Any:
+    """The proofs, and two rewrites of the built-in passes, are here too. They build on this package, so load later."""
+    homes = {"bypass_buffers": "passes.all_gather_matmul", "overlap_collectives": "passes.overlap_scheduling"}
+    if name in homes or name.startswith("prove_") or name in ("hidden_gathers", "mergers"):
+        return getattr(importlib.import_module(f"tpbackend.{homes.get(name, 'proofs')}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -152,3 +152,7 @@ def as_piece(node: fx.Node) -> Piece | None:
 def _narrow(node: fx.Node, source: IndexMap) -> IndexMap | None:
     piece = as_piece(node)
     return piece and source.narrow(piece.dim, piece.start, piece.size)
+
+
+def only_reader(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None

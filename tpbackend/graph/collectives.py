@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import fx
 
-from ..compat.distributed import c10d, group_name, resolve_group, why_custom
+from ..compat.distributed import c10d, find_group, group_name, why_custom
 from ..compat.fx import argument
 
 WAIT = c10d.wait_tensor.default
 WAIT_MANY = c10d.wait_tensors.default if hasattr(c10d, "wait_tensors") else None
+TAKES_PLACE_OF = "tpbackend_takes_place_of"  # a key in a node's meta
 
 
 class Kind(Enum):
@@ -42,6 +43,11 @@ class Collective:
     kind: Kind
 
     @property
+    def name(self) -> str:
+        """Its node's, or that of the program's collective whose place it has taken."""
+        return self.node.meta.get(TAKES_PLACE_OF, self.node.name)
+
+    @property
     def inputs(self) -> list[fx.Node]:
         return argument(self.node, "inputs") or [argument(self.node, "input")]
 
@@ -53,10 +59,7 @@ class Collective:
     @property
     def has_custom_group(self) -> bool:
         """Whether its group is known not to be one of torch.distributed's own, as one written in Python is not."""
-        try:
-            group = resolve_group(self.group) if self.group else None
-        except (RuntimeError, ValueError):  # it is made later
-            return False
+        group = find_group(self.group)
         return group is not None and not getattr(group, "simulated", False) and why_custom(group) is not None
 
     @property

@@ -12,10 +12,10 @@ from torch import fx
 
 from ..compat.distributed import c10d
 from ..compat.fx import CAST, SIZE_OPERATORS, evaluate, expression_of
-from ..compat.lowering import PLANNED
-from .aliases import mutates, shares_with_operand, views_of
-from .collectives import WAIT, Collective, Kind, collectives
-from .index_map import Axis, Factor, dense_order, merged
+from ..compat.lowering import PLANNED, planned_gathers
+from .aliases import views_of
+from .collectives import WAIT, Collective, Kind
+from .index_map import Axis, Factor, IndexMap, dense_order, merged
 from .sizes import Size, product, shape_of, size_of, strides_of
 
 aten = torch.ops.aten
@@ -134,13 +134,7 @@ def run_in_place(collective: Collective) -> None:
     node.target = c10d.all_gather_into_tensor_out.default
     node.update_kwarg("out", emit(node, aten.empty.memory_format, shape, dtype=tensor.dtype, device=tensor.device))
     node.meta[PLANNED] = True
-
-
-def copy_shared_inputs(graph: fx.Graph) -> None:
-    """Inductor reduces in place by itself, even in a cat whose operands others still read. Give it a copy instead."""
-    for collective in collectives(graph, Kind.ALL_REDUCE, Kind.ALL_REDUCE_COALESCED):
-        for source in filter(shares_with_operand, [] if mutates(collective.node) else collective.inputs):
-            collective.node.replace_input_with(source, emit(collective.node, aten.clone.default, source))
+    planned_gathers.apply_for_this_graph()
 
 
 def reshape(before: fx.Node, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
@@ -218,3 +212,42 @@ def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool 
     order = _order(layout_of(model))
     dense = emit(before, aten.clone.default, _permute(before, node, order), memory_format=torch.contiguous_format)
     return _permute(before, dense, _inverse(order))
+
+
+def from_stored(before: fx.Node, node: fx.Node, want: Axis, shape: Sequence[Size]) -> fx.Node:
+    """As `rearrange`, from a tensor that is itself the source."""
+    return rearrange(before, node, IndexMap.identity(shape_of(node)).flat, want, shape)
+
+
+def emit_layout(before: fx.Node, order: Axis) -> list[int | fx.Node]:
+    """A fused operator's `layout`. `order` reads what it sends from what its collective would have, or the reverse."""
+    stored = _order(order) if len(order) > 1 else []
+    return [*(emit_size(before, order[index].size) for index in stored), *_inverse(stored)]
+
+
+def replace_reduction(node: fx.Node, result: fx.Node, order: Axis) -> None:
+    """Remove a collective and its waits. Its readers get the elements of `result` in this order."""
+    same = from_stored(node, result, order, shape_of(node))
+    drop_waits(node)
+    replace(node, laid_out_like(node, same, node))
+
+
+def replace_gather(
+    chain: list[fx.Node], maps: dict[fx.Node, IndexMap], owner: fx.Node, gathered: fx.Node | None, order: Axis
+) -> None:
+    """Remove a gather, the first node of `chain`. `gathered` holds the elements of its result in this order."""
+    root = chain[0]
+    rebuilt = list(dict.fromkeys((owner, root)))
+    rest = [node for node in chain if node not in rebuilt]
+    for wait in [node for node in rest if node.target is WAIT]:
+        rest.remove(wait)
+        replace(wait, wait.all_input_nodes[0])
+    # `gathered` becomes the memory of `owner`. Tensors that had other memory still get their own.
+    for node in rebuilt:
+        rest = erase_unused(rest)
+        if node.users:
+            assert gathered is not None
+            same = view_as_dtype(root, gathered, node.meta["val"].dtype)
+            same = rearrange(root, same, order, maps[node].flat, shape_of(node))
+            node.replace_all_uses_with(laid_out_like(root, same, node, copy=node is not owner))
+        node.graph.erase_node(node)

@@ -11,7 +11,7 @@ from ..compat.fx import CASTS, SCALED_MM, SCALED_MM_V2, argument
 from .chains import moves_elements, reachable
 from .collectives import Collective, Kind, as_collective
 from .editing import emit, reshape
-from .refusals import Refusal, describe
+from .refusals import Refusal, blame
 from .sizes import Size, count_of, product, shape_of, strides_of
 
 aten = torch.ops.aten
@@ -86,13 +86,15 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
             return Refusal(f"its dtype is {dtype}; there, the kernels take {names}", f"multiply in one of {names}")
     # With an alpha or a beta of zero, BLAS does not read that term, NaNs and all.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
-        return Refusal(
-            f"{describe(node)} has an alpha or beta that is symbolic, or an alpha of zero",
+        return blame(
+            node,
+            "has an alpha or beta that is symbolic, or an alpha of zero",
             "give it constants, or scale the result yourself",
         )
     if len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
-        return Refusal(
-            f"{describe(node)} has another right operand for each matrix of its batch",
+        return blame(
+            node,
+            "has another right operand for each matrix of its batch",
             "use one weight for the whole batch, or a matmul for each weight",
         )
     if not scaled:
@@ -105,8 +107,9 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
         scales = [scale for pair in scales for scale in pair] if usual else []
     m, n = shape_of(node)
     if len(scales) != 2 or not all(map(_is_scale, scales, ((m, 1), (1, n)))):
-        return Refusal(
-            f"{describe(node)} has scales for blocks; the kernels take them for each tensor or row",
+        return blame(
+            node,
+            "has scales for blocks; the kernels take them for each tensor or row",
             "scale by tensor or by row",
         )
     return Matmul(node, left, right, addend, 1, 1, scales[0], scales[1], argument(node, "use_fast_accum"))
@@ -151,7 +154,7 @@ def matmuls_before(node: fx.Node, *, summed: bool) -> list[fx.Node]:
 
 
 def is_fused(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "tpbackend" and "matmul" in str(node.target)
+    return getattr(node.target, "namespace", None) == "tpbackend"
 
 
 def matmul_near(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> bool:

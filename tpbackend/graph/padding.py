@@ -7,7 +7,6 @@ from torch import fx
 
 from ..compat.fx import argument
 from .chains import as_piece, before_views, operands
-from .editing import is_contiguous
 from .sizes import Size, divide, normal, product, shape_of, size_of
 
 aten = torch.ops.aten
@@ -20,19 +19,9 @@ class Padding(NamedTuple):
     length: Size
     full: Size
 
-
-def fill_empty_pads(joint: fx.Graph) -> None:
-    """Make the padding of an empty shard a constant.
-
-    The partitioner recomputes a constant in backward, where a proof can see its zeros. It would save a pad. Only a pad
-    of a constant may change: a collective that no longer depended on the graph's inputs would move, on one rank alone.
-    """
-    for pad in joint.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
-        tensor, shape, (source,) = pad.meta["val"], shape_of(pad), operands(pad)
-        empty = source.target is aten.full.default and 0 in shape_of(source)
-        if empty and is_contiguous(pad) and all(isinstance(size, int) for size in shape):
-            pad.args, pad.target = (list(shape), argument(pad, "value")), aten.full.default
-            pad.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+    @property
+    def missing(self) -> Size:
+        return normal(self.full - self.length)
 
 
 def _without_pad(node: fx.Node, dim: int) -> fx.Node | None:

@@ -1,14 +1,13 @@
 """Why a collective is left alone."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import fx
 
 from ..compat.fx import depends_on_data
 from .aliases import mutates
-from .collectives import Collective, collectives
+from .collectives import Collective
 from .editing import has_known_size
 from .sizes import shape_of
 from .wire import between, started_beside
@@ -21,36 +20,21 @@ FIX_WHOLE = "send the whole product and slice afterwards, or slice the matmul's 
 FIX_ORDER = "keep the shards whole and in rank order up to the matmul, and rearrange on its other side"
 FIX_PADDING = "pad the sharded dimension to a multiple of the ranks"
 
-_LEFT = "tpbackend_left"  # in the meta of a collective whose group cannot fuse
-
 
 @dataclass(frozen=True)
 class Refusal:
     reason: str
     fix: str = ""  # what the user could change so that the rewrite applies
-
-
-@contextlib.contextmanager
-def leaving_groups(graph: fx.Graph, reasons: Mapping[str, str]) -> Iterator[None]:
-    """Meanwhile, nothing fuses or merges in these groups."""
-    left = (
-        {each.node: reasons[str(each.group)] for each in collectives(graph) if each.group in reasons} if reasons else {}
-    )
-    for node, reason in left.items():
-        node.meta[_LEFT] = reason
-    yield
-    for node in left:
-        del node.meta[_LEFT]
+    nodes: Sequence[fx.Node] = ()  # that these two name. The report shows the line of the first.
 
 
 def refuse_communication(collective: Collective) -> Refusal | None:
     """What rules out any operator of ours in the collective's place."""
-    if reason := collective.node.meta.get(_LEFT):
-        return Refusal(f"its group cannot fuse: {reason}", "use a group of up to 8 ranks with peer access, on one host")
     if other := started_beside(collective):
         return Refusal(
             f"the program overlaps it with {other}, which may use another group, and a fused operator would block",
             f"to fuse it, wait for it before {other}",
+            [other],
         )
     return None
 
@@ -98,3 +82,7 @@ def mutation_between(first: fx.Node, last: fx.Node) -> fx.Node | None:
 
 def describe(node: fx.Node) -> str:
     return f"{node.name} ({getattr(node.target, '__name__', node.target)})" if node.op == "call_function" else node.name
+
+
+def blame(node: fx.Node, what_it_does: str, fix: str) -> Refusal:
+    return Refusal(f"{describe(node)} {what_it_does}", fix, [node])

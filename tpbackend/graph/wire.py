@@ -6,16 +6,20 @@ so it also matters where the program, as it was written, waits.
 
 from collections.abc import Iterator
 
+import torch
 from torch import fx
 
-from ..compat.distributed import group_name
+from ..compat.distributed import group_name, is_dtensors_all_to_all
 from ..compat.fx import argument, is_higher_order, schema_of
 from .aliases import base_of, views_of
-from .collectives import WAIT, WAIT_MANY, Collective, as_collective, collectives
+from .chains import reachable
+from .collectives import TAKES_PLACE_OF, WAIT, WAIT_MANY, Collective, as_collective, collectives
+from .editing import emit
 from .waits import readers
 
 # Keys in a collective's meta: the places of its start and its end as written, and a node that it was in flight beside.
 _FLIGHT, _BESIDE = "tpbackend_flight", "tpbackend_beside"
+_MERGES = "tpbackend_merges"  # in the meta of an add that sums the inputs of merged reductions
 
 
 def may_communicate(node: fx.Node) -> bool:
@@ -30,7 +34,7 @@ def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
         yield first
 
 
-def note_flights(graph: fx.Graph) -> None:
+def note_in_flight(graph: fx.Graph) -> None:
     """Call this before any pass moves a wait."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     for collective in collectives(graph):
@@ -42,21 +46,23 @@ def note_flights(graph: fx.Graph) -> None:
         ]
         end = max(ends, default=graph.output_node())
         others = (node for node in between(start, end) if may_communicate(node) and not _in_group(node, collective))
-        start.meta[_FLIGHT], start.meta[_BESIDE] = (places[start], places[end]), getattr(next(others, None), "name", "")
+        start.meta[_FLIGHT], start.meta[_BESIDE] = (places[start], places[end]), next(others, None)
 
 
 def _in_group(node: fx.Node, collective: Collective) -> bool:
-    named = as_collective(node) or getattr(schema_of(node), "name", "") == "_dtensor::shard_dim_alltoall"
+    named = as_collective(node) or is_dtensors_all_to_all(node)
     return bool(named) and collective.group is not None and group_name(argument(node, "group_name")) == collective.group
 
 
-def started_beside(collective: Collective) -> str:
-    """The name of what may communicate outside its group before the program waits for it, if anything may."""
-    return collective.node.meta.get(_BESIDE, "")
+def started_beside(collective: Collective) -> fx.Node | None:
+    """What may communicate outside its group before the program waits for it, if anything may."""
+    return collective.node.meta.get(_BESIDE)
 
 
-def inherit_flight(new: fx.Node, old: fx.Node) -> None:
-    new.meta.update({key: old.meta[key] for key in (_FLIGHT, _BESIDE) if key in old.meta})
+def take_place_on_wire(new: fx.Node, old: Collective) -> None:
+    """Let a new collective count as the old one: in its decision, and in where the program has it in flight."""
+    new.meta.update({key: old.node.meta[key] for key in (_FLIGHT, _BESIDE) if key in old.node.meta})
+    new.meta[TAKES_PLACE_OF] = old.name
 
 
 def must_follow(node: fx.Node, collective: Collective) -> bool:
@@ -72,3 +78,27 @@ def must_follow(node: fx.Node, collective: Collective) -> bool:
 def passed_by(collective: Collective, first: fx.Node, last: fx.Node) -> list[fx.Node]:
     """What would change the order on the wire if the collective moved from one of these places to the other."""
     return [node for node in between(first, last) if may_communicate(node) or must_follow(node, collective)]
+
+
+def add_merged(before: fx.Node, first: fx.Node, second: fx.Node) -> fx.Node:
+    """Add the inputs of two of the program's reductions, so that `merged_terms` can tell them apart again."""
+    total = emit(before, torch.ops.aten.add.Tensor, first, second)
+    total.meta[_MERGES] = True
+    return total
+
+
+def merged_sum(collective: Collective) -> list[fx.Node]:
+    """The adds that join the inputs of the program's reductions."""
+    nodes = reachable(collective.inputs[0], lambda node: node.all_input_nodes if _MERGES in node.meta else [])
+    return [node for node in nodes if _MERGES in node.meta]
+
+
+def merged_terms(collective: Collective) -> list[fx.Node]:
+    """The inputs of the program's reductions that a collective does the work of, in their order."""
+    terms, pending = [], [collective.inputs[0]]
+    while pending:
+        if _MERGES in (node := pending.pop()).meta:
+            pending += node.args[::-1]  # type: ignore[arg-type]
+        else:
+            terms.append(node)
+    return terms

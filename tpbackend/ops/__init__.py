@@ -1,29 +1,20 @@
-"""The fused operators, `torch.ops.tpbackend.*`. They are private: a graph that holds one is not for storing."""
+"""The fused operators, and what a plugin needs to add one. A graph that holds one is not for storing."""
 
-from .all_reduce import MATMUL_ALL_REDUCE, MATMUL_ALL_REDUCE_NORM
-from .deferred import DEFER_ALL_GATHER, DEFERRED_ALL_GATHER
-from .gather import ALL_GATHER_MATMUL
-from .merged import MERGED_REDUCTION
-from .product_gather import MATMUL_ALL_GATHER
-from .scatter import MATMUL_REDUCE_SCATTER
+from ..cost.rates import Path
+from ..runtime.messages import Message
+from .all_reduce import MatmulAllReduce, MatmulAllReduceNorm
+from .declaration import FusedOp, Settings
+from .deferred import DeferAllGather, DeferredAllGather
+from .dispatch import call, operator_of
+from .gather import AllGatherMatmul
+from .merged import MergedReduction
+from .product_gather import MatmulAllGather
+from .scatter import MatmulReduceScatter
+from .transfer import Transfer
 
-# What each fused operator's collective is to the cost model.
-KINDS = {
-    ALL_GATHER_MATMUL: "gather",
-    MATMUL_ALL_GATHER: "gather",
-    MATMUL_REDUCE_SCATTER: "scatter",
-    MATMUL_ALL_REDUCE: "all_reduce",
-    MATMUL_ALL_REDUCE_NORM: "all_reduce",
-}
-
+# fmt: off
 __all__ = [
-    "ALL_GATHER_MATMUL",
-    "DEFERRED_ALL_GATHER",
-    "DEFER_ALL_GATHER",
-    "KINDS",
-    "MATMUL_ALL_GATHER",
-    "MATMUL_ALL_REDUCE",
-    "MATMUL_ALL_REDUCE_NORM",
-    "MATMUL_REDUCE_SCATTER",
-    "MERGED_REDUCTION",
+    "AllGatherMatmul", "DeferAllGather", "DeferredAllGather", "FusedOp", "MatmulAllGather", "MatmulAllReduce",
+    "MatmulAllReduceNorm", "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Settings", "Transfer", "call",
+    "operator_of",
 ]

@@ -1,94 +1,94 @@
-"""A gather that the compiler has put off past other collectives, or whose shards it converts before they travel.
-
-`defer_all_gather` stands where the program has its gather. If all ranks have the same plan, it sends nothing, and the
-calls that name it as `deferred` do. Otherwise it runs the program's gather, and computes their results from that.
-
-`steps` is JSON with single quotes: the calls that convert a shard, and which of their values each of those results
-holds. Value 0 is the shard. The calls treat each row by itself, or take an extreme, so they also suit many shards.
-"""
+"""A gather that the compiler has put off past other collectives, or whose shards it converts before they travel."""
 
 import functools
 import json
 import operator
 import threading
 import zlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..compat import distributed
-from ..runtime.forms import Form, describe_collective
-from .dispatch import alter
-from .library import Settings, define
+from ..runtime.messages import Message
+from .declaration import FusedOp, Results
 
 
-class _Results(threading.local):
-    def __init__(self) -> None:
-        self.by_site: dict[str, list[torch.Tensor] | None] = {}
+class _GatheredEarly(threading.local):
+    """By the id of a `DeferAllGather`: what the calls that name it would gather, if the program's gather has run."""
+
+    def __getitem__(self, call_id: str) -> Results:
+        return vars(self).setdefault(call_id, [])
 
 
-_results = _Results()
+gathered_early = _GatheredEarly()
 _parsed = functools.cache(lambda steps: json.loads(steps.replace("'", '"')))
 
 
-def next_result(site: str) -> torch.Tensor | None:
-    """What the next call that names this site would gather, if the program's own gather has run."""
-    results = _results.by_site[site]
-    return None if results is None else results.pop(0)
+@dataclass
+class DeferAllGather(FusedOp):
+    """Stands where the program has its gather. If all ranks have rewritten that alike, it sends nothing.
+
+    The calls that name it as `deferred` then do. Otherwise it runs the gather, and computes their data from that.
+    """
+
+    name = "defer_all_gather"
+
+    shard: torch.Tensor
+    # JSON with single quotes: the ATen calls that convert a shard, and which of their values each later call sends.
+    # Value 0 is the shard. The calls treat each row by itself, or take an extreme, so they also suit many shards.
+    steps: str
+    passed: str  # the collectives that come before the fused call
+
+    def fake(self) -> Results:
+        return [self.shard.new_empty(1)]
+
+    def message(self) -> Message:
+        rewrite = f"rewritten as {zlib.crc32(f'{self.steps} {self.passed}'.encode()):08x}"
+        return Message("all_gather", tuple(self.shard.shape), self.shard.dtype, rewrite=rewrite)
+
+    def plain(self) -> Results:
+        def evaluated(argument: Any) -> Any:
+            match argument:
+                case {"value": index}:
+                    return values[index]
+                case {"torch": name}:
+                    return self.shard.device if name == "device" else getattr(torch, name)
+            return list(map(evaluated, argument)) if isinstance(argument, list) else argument
+
+        calls, results = _parsed(self.steps)
+        values = [distributed.all_gather(self.shard, self.settings.ranks, self.settings.group)]
+        for name, args, kwargs in calls:
+            keywords = {key: evaluated(value) for key, value in kwargs.items()}
+            values.append(operator.attrgetter(name)(torch.ops)(*evaluated(args), **keywords))
+        gathered_early[self.settings.call_id][:] = [values[index] for index in results]
+        return self.fake()
+
+    def rewritten(self) -> Results:
+        gathered_early[self.settings.call_id].clear()
+        return self.fake()
 
 
-def _converted(gathered: torch.Tensor, steps: str) -> list[torch.Tensor]:
-    def evaluated(argument: Any) -> Any:
-        match argument:
-            case {"value": index}:
-                return values[index]
-            case {"torch": name}:
-                return gathered.device if name == "device" else getattr(torch, name)
-        return list(map(evaluated, argument)) if isinstance(argument, list) else argument
+@dataclass
+class DeferredAllGather(FusedOp):
+    """Start a plain gather of the shard's scales, or of the shard itself. Its result must be waited for."""
 
-    (calls, results), values = _parsed(steps), [gathered]
-    for name, args, kwargs in calls:
-        keywords = {key: evaluated(value) for key, value in kwargs.items()}
-        values.append(operator.attrgetter(name)(torch.ops)(*evaluated(args), **keywords))
-    return [values[index] for index in results]
+    name = "deferred_all_gather"
 
+    part: torch.Tensor
+    deferred: str
 
-def _defer(
-    shard: torch.Tensor, steps: str, passed: str, timeout_s: float | None, ranks: int, group: str, *, site: str = ""
-) -> torch.Tensor:
-    def written() -> list[torch.Tensor] | None:
-        return _converted(distributed.all_gather(shard, ranks, group), steps)
+    def fake(self) -> Results:
+        rows, *rest = self.part.shape or (1,)
+        return [self.part.new_empty(rows * self.settings.ranks, *rest)]
 
-    plan = zlib.crc32(f"{steps} {passed} {list(shard.shape)} {shard.dtype}".encode())
-    form = Form(describe_collective("all_gather", shard.numel(), shard.dtype), f"a rewritten gather, {plan:08x}")
-    settings = Settings("auto", timeout_s, ranks, group, site=site)
-    _results.by_site[site] = alter(form, settings, shard.device, written, lambda: None)
-    return _fake_defer(shard)
+    def stays_plain(self) -> bool:
+        return True
 
-
-def _fake_defer(shard: torch.Tensor, *settings: object, **labels: object) -> torch.Tensor:
-    return shard.new_empty(1)
-
-
-def _gather(part: torch.Tensor, ranks: int, group: str, *, deferred: str = "") -> torch.Tensor:
-    """It only starts the collective, as a functional one does."""
-    if (result := next_result(deferred)) is None:
-        return distributed.c10d.all_gather_into_tensor(part.contiguous(), ranks, group)
-    whole = _fake_gather(part, ranks, group)
-    return whole.copy_(result.view(()) if result.numel() == 1 else result)  # one extreme stands for each rank's
-
-
-def _fake_gather(part: torch.Tensor, ranks: int, group: str, **labels: object) -> torch.Tensor:
-    rows, *rest = part.shape or (1,)
-    return part.new_empty(rows * ranks, *rest)
-
-
-DEFER_ALL_GATHER = define(
-    "defer_all_gather(Tensor shard, str steps, str passed, float? timeout_s, int ranks, str group, *, str site='')"
-    " -> Tensor",
-    _defer,
-    _fake_defer,
-)
-DEFERRED_ALL_GATHER = define(
-    "deferred_all_gather(Tensor part, int ranks, str group, *, str deferred='') -> Tensor", _gather, _fake_gather
-)
+    def plain(self) -> Results:
+        if not (early := gathered_early[self.deferred]):
+            group, ranks, *_ = self.settings
+            return [distributed.c10d.all_gather_into_tensor(self.part.contiguous(), ranks, group)]
+        result = early.pop(0)  # one extreme stands for each rank's
+        return [self.fake()[0].copy_(result.view(()) if result.numel() == 1 else result)]

@@ -1,147 +1,166 @@
-"""Take a call down its path: the one that the cost model chooses, if the peers agree, and else the plain collective."""
+"""The one dispatcher: a call takes the path of its plan if the peers agree, and else the program's own collectives."""
 
 import functools
-import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import typing
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
 
 import torch
+from torch import fx
 
+from ..compat.distributed import intercept_collectives, resolve_group
+from ..compat.lowering import lower_as_collective
+from ..compat.tensors import as_kernel, scaled_mm
+from ..cost.rates import Path
 from ..runtime import journal
-from ..runtime.device import KernelWorkspace
-from ..runtime.forms import Form, sign
-from ..runtime.groups import GroupState, state_of
-from ..runtime.host import HostWorkspace
+from ..runtime.faults import UnavailableError
+from ..runtime.groups import GroupState, existing_state, state_of
+from ..runtime.kernel_workspace import KernelWorkspace
+from ..runtime.messages import describe_collective
 from ..triton_kernels.device.state import Need
-from ..triton_kernels.launch import chip_of
-from . import following, rates
-from .costs import TUNED_CAPABILITY, Work, choose_path
-from .library import Algorithm, Settings, choose
-from .rates import Path, Rates
+from ..triton_kernels.launch import products
+from . import replay
+from .declaration import FusedOp, Results, Settings
+from .plans import Plan, plan
+from .transfer import ON_CPU, Transfer
 
-R = TypeVar("R")
+products.scaled_mm = scaled_mm
 
-AUTO = "auto"
-_FORCED = {"": Path.OVERLAPPED, **{str(path): path for path in Path}}
+_MOST_PLANS = 4096  # of a group
+_SCALARS = {torch.Tensor: "Tensor", torch.dtype: "ScalarType", bool: "bool", int: "SymInt", float: "float", str: "str"}
+_TYPES = _SCALARS | {
+    Sequence[torch.Tensor]: "Tensor[]",
+    Sequence[torch.Tensor | None]: "Tensor?[]",
+    Sequence[int]: "SymInt[]",
+}
 
-
-class Transfer(NamedTuple):
-    """A fused call that all ranks are making. Its methods return None if the group has no workspace for it."""
-
-    state: GroupState
-    path: Path
-    on_host: bool  # with ATen matmuls over shared memory
-    call: str
-    signature: int
-    timeout_s: float
-
-    def exchange(
-        self,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        write: Callable[[torch.Tensor], object],
-        read: Callable[[list[torch.Tensor]], R],
-    ) -> R | None:
-        need = Need(torch.Size(shape).numel() * dtype.itemsize)
-        workspace = self.state.workspace(HostWorkspace, need, self.call, self.timeout_s)
-        return workspace.exchange(self.call, self.timeout_s, shape, dtype, write, read) if workspace else None
-
-    def launch(self, kind: type[KernelWorkspace], need: Need, launcher: Callable[..., R], *operands: Any) -> R | None:
-        if (workspace := self.state.workspace(kind, need, self.call, self.timeout_s)) is None:
-            return None
-        workspace.record.calls[self.signature] = self.call
-        return workspace.run(launcher, self.signature, self.timeout_s, *operands)
+_library = torch.library.Library("tpbackend", "DEF")
+_declared: dict[str, type[FusedOp]] = {}
 
 
-def dispatch(
-    form: Form,
-    settings: Settings,
-    device: torch.device,
-    work: Callable[[], Work],
-    plain: Callable[[], R],
-    fused: Callable[[Transfer], R | None],
-) -> R:
-    """`plain` runs the very collective that the program wrote. `form` has no route yet."""
-    algorithm = choose(settings.kernels, device, settings.ranks)
-    state = state_of(settings.group, device) if algorithm is not Algorithm.PLAIN and 0 not in form.shape else None
-    if state is None:
-        return plain()
-    call, proposal = _describe(form, settings.group, algorithm, settings.path)
-    if state.refusal:
-        state.fall_back(call, state.refusal)
-        return plain()
-    on_host, timeout_s = algorithm is Algorithm.HOST, settings.timeout_s or state.default_timeout_s()
-    if (path := _path(state, on_host, settings.path, work, call)) is Path.PLAIN:
-        return plain()
-
-    def agreed() -> R | None:
-        # Which link they have, the ranks find out by making a small workspace.
-        if path is None:
-            state.workspace(KernelWorkspace, Need(0), call, timeout_s)
-        if (taken := path or _path(state, on_host, settings.path, work, call)) is None or taken is Path.PLAIN:
-            return None
-        routed, signature = _routed(form, on_host, taken)
-        if state.agreement:
-            state.agreement.history.note_fused(routed, signature)
-            following.intercept(device.type)
-        return fused(Transfer(state, taken, on_host, call, signature, timeout_s))
-
-    routed = _routed(form, on_host, path)[0] if path else form
-    return state.run(routed, proposal, settings.site, timeout_s, plain, agreed)
+def _schema(kind: type[FusedOp]) -> str:
+    hints = typing.get_type_hints(kind)
+    types = {each.name: hints[each.name] for each in fields(kind)[1:]}
+    if odd := [name for name, each in types.items() if each not in _TYPES]:
+        raise TypeError(f"operand {odd[0]!r} of {kind.__name__} must have one of the types {list(_TYPES)}")
+    operands = "".join(f"{_TYPES[each]} {name}, " for name, each in types.items())
+    return f"{kind.name}({operands}str settings, str group) -> Tensor[]"
 
 
-def alter(
-    form: Form, settings: Settings, device: torch.device, written: Callable[[], R], altered: Callable[[], R]
-) -> R:
-    """Run `altered`, which sends something else than the program's collectives do, only if all ranks do the same."""
-    state = state_of(settings.group, device) if settings.ranks > 1 else None
-    if state is None or state.refusal:
-        return written()
+def register(kind: type[FusedOp]) -> Any:
+    """Define the PyTorch operator of a declaration. A module that is imported again replaces its own."""
+    old = _declared.get(name := kind.name)
+    if old and old is not kind and (old.__module__, _schema(old)) != (kind.__module__, _schema(kind)):
+        raise ValueError(f"{old} and {kind} both declare the operator {name!r}; rename one")
+    _declared[name] = kind
+    if old:
+        return getattr(torch.ops.tpbackend, name).default
 
-    def agreed() -> bool:
-        if state.agreement:
-            following.intercept(device.type)
-        return True
+    def run(*arguments: Any) -> Results:
+        # An all-reduce does not state its group's size, so Inductor's cache may have this call from a group of another.
+        group = resolve_group(arguments[-1])
+        return dispatch(_declared[name](Settings.parse(*arguments[-2:], group.size()), *arguments[:-2]), group)
 
-    timeout_s = settings.timeout_s or state.default_timeout_s()
-    outcome = state.run(form, form, settings.site, timeout_s, lambda: [written()], agreed)
-    return altered() if outcome is True else outcome[0]  # type: ignore[index]
-
-
-@functools.lru_cache(maxsize=4096)
-def _describe(form: Form, group: str, algorithm: Algorithm, label: str) -> tuple[str, Form]:
-    """The call's text, and what its ranks must have in common to choose the same route at any size."""
-    return f"{form} in group {group!r}", form._replace(route=f"{algorithm.name} {zlib.crc32(label.encode()):08x}")
-
-
-@functools.lru_cache(maxsize=4096)
-def _routed(form: Form, on_host: bool, path: Path) -> tuple[Form, int]:
-    """The two paths through the kernels' workspace look alike to a peer."""
-    route = following.ON_HOST if on_host else path if path is Path.PACKETS else Path.SERIAL
-    return (routed := form._replace(route=str(route))), sign(routed)
+    _library.define(_schema(kind), tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(name, as_kernel(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tpbackend::{name}", lambda *each: _instance(name, each).fake(), lib=_library)
+    operator = getattr(torch.ops.tpbackend, name).default
+    fx.node.has_side_effect(operator)  # peers wait for the call, whether or not this rank uses its result
+    lower_as_collective(operator)
+    return operator
 
 
-def rates_for(label: str, default: Rates) -> Rates:
-    """A profile serves the kind of device that it was made on."""
-    return default if label == AUTO or (profile := rates.from_text(label)).device != default.device else profile
+def _instance(name: str, arguments: Sequence[Any]) -> FusedOp:
+    return _declared[name](Settings.parse(*arguments[-2:]), *arguments[:-2])
 
 
-def _path(state: GroupState, on_host: bool, label: str, work: Callable[[], Work], call: str) -> Path | None:
-    """None until the link is known. `label` is `AUTO`, a profile's rates as text, or a path to take."""
-    if (forced := _FORCED.get(label)) is not None:
-        return Path.SERIAL if forced is Path.PACKETS and not work().fits_packets else forced
-    if state.fast_link is None and not on_host:
+def operator_of(node: fx.Node, *, fake: bool = False) -> FusedOp | None:
+    """The call that a node makes, if it is of a fused operator. Its operands are nodes, or their `fake` values."""
+    if getattr(node.target, "namespace", None) != "tpbackend":
         return None
-    path, event = _choice(label, None if on_host else state.fast_link, state.device, work(), state.name, call)
-    journal.note(event)
-    return path
+    arguments = fx.map_arg(node.args, lambda each: each.meta["val"]) if fake else node.args
+    return _instance(node.target.__name__.partition(".")[0], arguments)  # type: ignore[union-attr]
 
 
-@functools.lru_cache(maxsize=4096)
-def _choice(
-    label: str, fast_link: bool | None, device: torch.device, work: Work, group: str, call: str
-) -> tuple[Path, journal.Event]:
-    """`fast_link` is None on CPUs."""
-    default = rates.CPU if fast_link is None else rates.of_gpu(chip_of(device).name, fast_link)
-    path, estimate = choose_path(work, rates_for(label, default), chip_of(device).capability or TUNED_CAPABILITY)
-    return path, journal.Event(group, call, path, estimate, fallback=False)
+def call(op: FusedOp) -> Results:
+    """Run an operator outside any graph."""
+    return register(type(op))(*op.arguments)
+
+
+def _describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            key += (value.shape, value.stride(), value.dtype)
+            tensors.append(value)
+        elif type(value) is list:
+            key.append(len(value))
+            _describe(value, key, tensors)
+        else:
+            key.append(value)
+
+
+def _plan_for(op: FusedOp, state: GroupState, sizes: tuple[Any, ...]) -> Plan:
+    if (found := state.plans.get(key := (sizes, state.refusal, state.fast_link))) is None:
+        if len(state.plans) >= _MOST_PLANS:
+            state.plans.clear()
+        found = state.plans[key] = plan(op, state)
+    if found.event:
+        journal.note(found.event)
+    return found
+
+
+def dispatch(op: FusedOp, group: Any = None) -> Results:
+    settings, key, tensors = op.settings, list[Any]([type(op)]), list[torch.Tensor]()
+    _describe(vars(op).values(), key, tensors)
+    state = state_of(group or resolve_group(settings.group), tensors[0].device) if settings.ranks > 1 else None
+    if state is None or op.stays_plain():
+        return op.plain()
+    planned = _plan_for(op, state, sizes := tuple(key))
+    if planned.message is None or planned.proposal is None:
+        return op.plain()
+    timeout_s, message = settings.timeout_s or state.default_timeout_s(), planned.message
+
+    def fused() -> Results | None:
+        try:
+            if (taken := planned).path is None:  # making a small workspace shows which link the ranks have
+                Transfer(state, message, Path.SERIAL, timeout_s).workspace(KernelWorkspace, Need(0))
+                taken = _plan_for(op, state, sizes)
+            if taken.message and state.agreement:
+                state.agreement.history.note_fused(taken.message, taken.signature)
+                _intercept(state.device.type)
+            if taken.path is Path.PLAIN or not (taken.message and taken.path):
+                return None
+            run = functools.partial(op.fused, Transfer(state, taken.message, taken.path, timeout_s))
+            if op.replayable and state.device.type == "cuda":
+                return replay.run(run, state.recordings, (sizes, timeout_s), tensors)
+            return run()
+        except UnavailableError as reason:
+            state.fall_back(message, "workspace", str(reason))
+            return None
+
+    results = state.run(message, planned.proposal, settings.call_id, timeout_s, op.plain, fused)
+    return op.rewritten() if results is None else results
+
+
+def _join(kind: str, group: Any, source: torch.Tensor, reduction: str) -> torch.Tensor | None:
+    """A GPU rank launches a fused call without waiting for its peers' hosts, and cannot take it back.
+
+    So a peer that has a plain collective there, having changed its graph or left compiled code, makes the same call.
+    """
+    state = existing_state(group, source.device.type)
+    if state is None or state.agreement is None or not state.agreement.connected or not source.numel():
+        return None
+    message = state.agreement.fused_by_peers(describe_collective(kind, source.numel(), source.dtype, reduction))
+    if message is None:
+        return None
+    kernels, path = ("aten", "serial") if message.path == ON_CPU else ("triton", message.path)
+    settings = Settings(state.name, group.size(), kernels, None, path, None, message.workspace_mib, message.transport)
+    sent = source.contiguous().view(-1).view(message.dtype).view(-1, *message.shape[-1:])
+    return _declared[message.operator].join(settings, message, sent)
+
+
+@functools.cache
+def _intercept(device_type: str) -> object:
+    """From now on, in this process. Until a group has fused a call, its collectives run untouched."""
+    return intercept_collectives(device_type, _join)

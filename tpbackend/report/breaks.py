@@ -10,16 +10,11 @@ import torch
 from torch import fx
 
 from ..compat import dynamo
-from .sources import Site, is_users, users_line
+from ..pipeline.locations import Location, is_users, users_line
+from .rows import Cause, Origin
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)_at_(\d+)$")
 _LONGEST_CAUSE = 300
-
-
-class Cause(NamedTuple):
-    text: str
-    fix: str
-    is_break: bool = True
 
 
 class Stack(NamedTuple):
@@ -28,7 +23,7 @@ class Stack(NamedTuple):
     under_backward: bool  # this very thread has started a backward
 
     @property
-    def site(self) -> Site:
+    def location(self) -> Location:
         return users_line((code.co_filename, line, None) for code, line in self.frames)
 
 
@@ -93,15 +88,19 @@ def _in_compiled(stack: Stack) -> bool:
     return any(dynamo.enters_compiled(code) for code, _ in stack.frames)
 
 
-def why_ended(module: fx.GraphModule) -> Cause | None:
-    found = dynamo.ending_break(module)
-    return found and _cause(found)
+def origin_of(module: fx.GraphModule) -> Origin:
+    """Call this while Dynamo waits for its backend."""
+    stack, (code, variables), ending = live_stack(), dynamo.traced_frame(), dynamo.ending_break(module)
+    owner = variables["self"] if isinstance(variables.get("self"), torch.nn.Module) else stack.module
+    # A decorator's wrapper has it among its `*args`.
+    firsts = {f"{key}.0": value[0] for key, value in variables.items() if type(value) is tuple and value}
+    root = next((key for key, value in {**variables, **firsts}.items() if value is owner is not None), "self")
+    function, name = code and (code.co_filename, code.co_firstlineno), "" if owner is None else type(owner).__name__
+    return Origin(function, stack.location, name, root, code and _why_apart(code, stack), ending and _cause(ending))
 
 
-def why_apart(code: CodeType | None, stack: Stack) -> Cause | None:
+def _why_apart(code: CodeType, stack: Stack) -> Cause | None:
     """Why Dynamo is compiling this code by itself. None if it is what the user gave to `torch.compile`."""
-    if code is None:
-        return None
     known = dynamo.breaks()
     if resumed := _RESUMED.match(code.co_name):
         return _break_in(code, int(resumed[2]), known)

@@ -4,24 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
 
-from .records import Record, Step
+from ..pipeline.records import DrawnNode
 
 _GAP = 14.0
 _SWEEPS = 6
 
 
-class Sketch(NamedTuple):
-    title: str
-    record: Record
-
-
 @dataclass(eq=False)
 class Box:
-    """One without steps is a point that an edge passes through on its way down."""
+    """One without nodes is a point that an edge passes through on its way down."""
 
-    steps: list[Step]
+    nodes: list[DrawnNode]
     level: int = 0
     inputs: list["Box"] = field(default_factory=list)
     readers: list["Box"] = field(default_factory=list)
@@ -29,8 +23,8 @@ class Box:
     x: float = 0.0  # of its centre
 
 
-def is_minor(step: Step) -> bool:
-    return step.role in ("move", "other")
+def is_minor(node: DrawnNode) -> bool:
+    return node.role in ("move", "other")
 
 
 def _link(source: Box, reader: Box) -> None:
@@ -39,10 +33,10 @@ def _link(source: Box, reader: Box) -> None:
         source.readers.append(reader)
 
 
-def boxes_of(steps: Sequence[Step]) -> list[Box]:
+def boxes_of(nodes: Sequence[DrawnNode]) -> list[Box]:
     """Minor nodes share a box if they touch, and follow equally many major ones. So the boxes form no cycle."""
     depths: list[int] = []
-    leaders = list(range(len(steps)))
+    leaders = list(range(len(nodes)))
     shown: list[bool] = []  # all but the views of the graph's inputs
 
     def leader(at: int) -> int:
@@ -51,20 +45,20 @@ def boxes_of(steps: Sequence[Step]) -> list[Box]:
             at = leaders[at]
         return at
 
-    for at, step in enumerate(steps):
-        depths.append(max((depths[each] + (not is_minor(steps[each])) for each in step.inputs), default=0))
-        shown.append(step.role != "move" or any(shown[each] for each in step.inputs))
-        for each in step.inputs:
-            if shown[each] and is_minor(step) and is_minor(steps[each]) and depths[each] == depths[at]:
+    for at, node in enumerate(nodes):
+        depths.append(max((depths[each] + (not is_minor(nodes[each])) for each in node.inputs), default=0))
+        shown.append(node.role != "move" or any(shown[each] for each in node.inputs))
+        for each in node.inputs:
+            if shown[each] and is_minor(node) and is_minor(nodes[each]) and depths[each] == depths[at]:
                 leaders[leader(each)] = leader(at)
 
     boxes: dict[int, Box] = {}
     for at in sorted(
-        filter(shown.__getitem__, range(len(steps))), key=lambda at: (depths[at], not is_minor(steps[at]))
+        filter(shown.__getitem__, range(len(nodes))), key=lambda at: (depths[at], not is_minor(nodes[at]))
     ):
-        boxes.setdefault(leader(at), Box([])).steps.append(steps[at])
-    for at, step in enumerate(steps):
-        for each in filter(shown.__getitem__, step.inputs):
+        boxes.setdefault(leader(at), Box([])).nodes.append(nodes[at])
+    for at, node in enumerate(nodes):
+        for each in filter(shown.__getitem__, node.inputs):
             _link(boxes[leader(each)], boxes[leader(at)])
     return _without_clutter(list(boxes.values()))
 
@@ -73,8 +67,8 @@ def _without_clutter(boxes: list[Box]) -> list[Box]:
     """A box that only reshapes says nothing, nor does a side branch far from any matmul. Waits and copies stay."""
     kept = []
     for box in boxes:
-        views = all(step.role == "move" and step.operator not in ("wait_tensor", "cat", "clone") for step in box.steps)
-        near = {each.steps[0].role for each in (box, *box.readers)}
+        views = all(node.role == "move" and node.operator not in ("wait_tensor", "cat", "clone") for node in box.nodes)
+        near = {each.nodes[0].role for each in (box, *box.readers)}
         if views or (not box.inputs and near <= {"move", "other", "attention"}):
             for source in box.inputs:
                 source.readers.remove(box)

@@ -4,11 +4,11 @@ import html
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ..pipeline.locations import Location
+from ..pipeline.records import DrawnNode, Record
 from . import table
-from .drawing import Box, Sketch, arrange, boxes_of, is_minor
-from .folding import matmul_name
-from .model import Report, Row
-from .records import Item, Record, Step
+from .drawing import Box, arrange, boxes_of, is_minor
+from .rows import Contents, Drawing, Row, matmul_name
 
 _CHARACTER, _PADDING, _LONGEST_LABEL = 6.7, 9, 40  # pixels, pixels and characters
 _LINE, _BETWEEN_LEVELS = 15, 20
@@ -72,38 +72,32 @@ def _row(row: Row, root: str) -> Iterator[str]:
         yield f"<tr class=remarks><td></td><td colspan=7>{''.join(lines)}</td></tr>"
 
 
-def _label(box: Box, record: Record, items: dict[str, Item]) -> tuple[str, list[str], list[str]]:
+def _label(box: Box, record: Record) -> tuple[str, list[str], list[str]]:
     """Its style, its lines, and those that hovering shows."""
-    step = box.steps[0]
-    if is_minor(step):
-        counts = Counter(each.operator.removesuffix("_tensor") for each in box.steps)
-        computed = [each.operator for each in box.steps if each.role == "other"]
+    node = box.nodes[0]
+    if is_minor(node):
+        counts = Counter(each.operator.removesuffix("_tensor") for each in box.nodes)
+        computed = [each.operator for each in box.nodes if each.role == "other"]
         names = list(dict.fromkeys(computed)) or [name for name in counts if name != "getitem"]
         names = [name.replace("convert_element_type", "cast") for name in names]
         every = ", ".join(f"{count} {name}" for name, count in counts.items())
         return "other", [", ".join(names[:3]) + ", …" * (len(names) > 3)], [every]
-    site = record.sites[step.site] if step.site is not None else None
-    details = [f"{step.name} {step.shape}", *([site.module, site.place, site.code] if site else [])]
-    if step.role == "matmul":
-        named = site and "Linear" in site.module_class
-        return "matmul", [f"{step.operator} {matmul_name(step.name, site)}" if site and named else step.name], details
-    if step.role == "attention":
-        return "other", ["attention" + " backward" * ("backward" in step.operator)], details
-    if step.role == "fused":
-        here = [item for item in record.items if item.site == step.site and item.kind in step.operator and item.matmuls]
-        names = [matmul_name(name, record.sites[at]) for name, at in here[0].matmuls] if len(here) == 1 else []
-        return "fused", [step.operator, *filter(None, [", ".join(dict.fromkeys(names))])], details
-    item = items.get(step.name)
-    return (
-        "unfused",
-        [item.kind if item else step.operator, step.shape and f"to {step.shape}"],
-        [*details, item.reason if item else ""],
-    )
+    location, entry = record.locations[node.location or Location()], node.entry
+    details = [f"{node.name} {node.shape}", location.module, location.place, location.code]
+    if node.role == "matmul":
+        named = "Linear" in location.module_class
+        return "matmul", [f"{node.operator} {matmul_name(node.operator, location)}" if named else node.name], details
+    if node.role == "attention":
+        return "other", ["attention" + " backward" * ("backward" in node.operator)], details
+    if node.role == "collective" and entry:
+        return "unfused", [entry.kind, node.shape and f"to {node.shape}"], [*details, entry.reason]
+    names = [matmul_name(name, record.locations[at]) for name, at in entry.matmuls] if entry else []
+    return "fused", [node.operator, *filter(None, [", ".join(dict.fromkeys(names))])], details
 
 
-def _drawing(steps: Sequence[Step], record: Record) -> str:
-    boxes, items = boxes_of(steps), {item.name: item for item in record.items}
-    labels = {box: _label(box, record, items) for box in boxes}
+def _svg(nodes: Sequence[DrawnNode], record: Record) -> str:
+    boxes = boxes_of(nodes)
+    labels = {box: _label(box, record) for box in boxes}
     for box, (_, lines, _) in labels.items():
         lines[:] = [line if len(line) <= _LONGEST_LABEL else "…" + line[1 - _LONGEST_LABEL :] for line in lines]
         box.width = max(map(len, lines)) * _CHARACTER + 2 * _PADDING
@@ -113,7 +107,7 @@ def _drawing(steps: Sequence[Step], record: Record) -> str:
     spans: dict[Box, tuple[float, float]] = {}  # each box's top and bottom
     y = 1.0
     for level in levels:
-        heights = {box: len(labels[box][1]) * _LINE + 7 for box in level if box.steps}
+        heights = {box: len(labels[box][1]) * _LINE + 7 for box in level if box.nodes}
         tallest = max(heights.values(), default=0)
         for box in level:
             margin = (tallest - heights.get(box, tallest)) / 2
@@ -128,7 +122,7 @@ def _drawing(steps: Sequence[Step], record: Record) -> str:
             start, end = _port(source, box.x), _port(box, source.x)
             middle = (spans[source][1] + top) / 2
             edges.append(f"M{start:.0f} {spans[source][1]}C{start:.0f} {middle} {end:.0f} {middle} {end:.0f} {top}")
-        if not box.steps:
+        if not box.nodes:
             edges.append(f"M{box.x:.0f} {top}V{bottom}")
             continue
         style, lines, details = labels[box]
@@ -152,14 +146,14 @@ def _port(box: Box, towards: float) -> float:
     return min(max(box.x + (towards - box.x) / 2, box.x - reach), box.x + reach)
 
 
-def _sketch(sketch: Sketch, *, opened: bool) -> str:
-    record = sketch.record
-    title = f"{record.phase.capitalize()} graph" + (f" of {sketch.title}" if sketch.title else "")
+def _drawing(drawing: Drawing, *, opened: bool) -> str:
+    record = drawing.record
+    title = f"{record.phase.capitalize()} graph" + (f" of {drawing.title}" if drawing.title else "")
     legend = " ".join(_tag(style, text) for style, text in _LEGEND.items())
     rest = f" The graph goes on for {record.undrawn:,} more nodes." if record.undrawn else ""
     halves = [
-        f"<div><h3>{name}</h3>{_drawing(steps, record)}</div>"
-        for name, steps in (("Before", record.before), ("After", record.after))
+        f"<div><h3>{name}</h3>{_svg(nodes, record)}</div>"
+        for name, nodes in (("Before", record.before), ("After", record.after))
     ]
     return (
         f"<details{' open' * opened}><summary>{_text(title)}</summary><p class=faint>{legend} Data flows down."
@@ -167,7 +161,7 @@ def _sketch(sketch: Sketch, *, opened: bool) -> str:
     )
 
 
-def page(report: Report, sketches: Sequence[Sketch]) -> str:
+def page(report: Contents) -> str:
     root = table.common_root(report.rows)
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
@@ -186,5 +180,5 @@ def page(report: Report, sketches: Sequence[Sketch]) -> str:
     for call in report.calls:
         tag = _tag("unfused" if call.fallback else "other", table.path_text(call))
         parts.append(f"<p>{tag} {_text(table.call_text(call))}</p>")
-    parts += [_sketch(sketch, opened=number < 2) for number, sketch in enumerate(sketches)]
+    parts += [_drawing(drawing, opened=number < 2) for number, drawing in enumerate(report._drawings)]
     return "\n".join([*filter(None, parts), "</body></html>"])

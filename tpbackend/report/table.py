@@ -1,12 +1,11 @@
 """The report as text for a terminal."""
 
 import os
-import re
 import textwrap
 from collections.abc import Sequence
 from itertools import takewhile
 
-from .model import Call, Report, Row
+from .rows import Call, Contents, Row
 
 COLUMNS = ("phase", "collective", "count", "group (ranks)", "bytes", "module", "source", "outcome")
 NUMBERS = ("count", "bytes")
@@ -46,8 +45,10 @@ def outcome_text(row: Row) -> str:
 
 def remarks(row: Row) -> list[tuple[str, str]]:
     """What does not fit in a cell, each with its label."""
-    plain = row.outcome == "fused" and row.fused_with and re.fullmatch(r"\w+: with [\w+, ]+", row.reason)
-    texts = {"how" if row.outcome == "fused" else "why": "" if plain else row.reason, "fix": row.fix}
+    texts = {
+        "how" if row.outcome == "fused" else "why": "" if row._is_routine and row.fused_with else row.reason,
+        "fix": row.fix,
+    }
     return [(label, text) for label, text in {**texts, "estimate": row.estimate}.items() if text]
 
 
@@ -82,7 +83,7 @@ def common_root(rows: Sequence[Row]) -> str:
     return ".".join(column[0] for column in shared) if len(rows) > 1 else ""
 
 
-def table(report: Report) -> str:
+def table(report: Contents) -> str:
     root, numbers = common_root(report.rows), dict[tuple[tuple[str, str], ...], int]()
     lines = [COLUMNS]
     for row in report.rows:

@@ -1,4 +1,4 @@
-"""Put back what a trial run of a model changes."""
+"""Put back what a dry run of a model changes."""
 
 import contextlib
 import functools
@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from ..compat import dispatch
-from ..compat.dynamo import is_compiled
-from ..compat.tracing import tensors_in
+from ..compat.other_backend import is_compiled
+from ..compat.tensors import tensors_in
 
 
 def _is_pytorchs(value: object) -> bool:

@@ -1,8 +1,8 @@
 """Decide, together with the peers, whether a collective runs fused or as the program wrote it.
 
-The same source can give each rank another graph, or none. So a *site*, which is one call in one graph, first runs the
-program's own collective, which pairs with any peer. It is fused once every rank has proposed the same form there. After
-that, each call still looks at the shared page, since a peer may come with a new graph at any step.
+The same source can give each rank another graph, or none. So each call in each graph first runs the program's own
+collective, which pairs with any peer, and is fused once every rank has proposed the same message there. After that, the
+call still looks at the shared page each time, since a peer may come with a new graph at any step.
 """
 
 import contextlib
@@ -15,15 +15,15 @@ import torch
 import torch.distributed as dist
 
 from . import page as rules
+from .after_capture import History
 from .faults import PeerError, UnavailableError
-from .forms import Form, decode, encode, sign
-from .history import History
-from .page import FORM_BYTES, Position, Stance, Verdict
+from .messages import Message, decode, encode
+from .page import MESSAGE_BYTES, Mode, Position, Verdict
 from .peers import Peers
 
 R = TypeVar("R")
 
-# A site stays plain once its peers have missed its first call, or this many in a row.
+# A call stays plain once the peers have missed its first run, or this many in a row.
 _MOST_MISSES = 16
 # How long to wait for a peer that should be at the same collective, and for one that only may be.
 _PATIENCE_S, _DOUBT_S = 5.0, 1.0
@@ -42,31 +42,31 @@ class Agreement:
         self.connected = False  # the ranks have met on the page
         self.refusal = ""  # why they never will
         self._next_call, self._counted = 1, 0
-        self._misses = {"": 0}  # by site. A call that names none is one that every rank makes.
+        self._misses = {"": 0}  # by the id of a call. One without an id is made by every rank.
         self._captured = False  # from then on, the history stands in for positions
 
-    def is_new(self, site: str) -> bool:
-        return site not in self._misses
+    def is_new(self, call_id: str) -> bool:
+        return call_id not in self._misses
 
-    def is_plain(self, site: str) -> bool:
-        return self._misses.get(site, 0) >= _MOST_MISSES
+    def is_plain(self, call_id: str) -> bool:
+        return self._misses.get(call_id, 0) >= _MOST_MISSES
 
     def run(
         self,
-        form: Form,
-        proposal: Form,
-        site: str,
+        message: Message,
+        proposal: Message,
+        call_id: str,
         timeout_s: float,
         plain: Callable[[], R],
         fused: Callable[[], R | None],
-    ) -> R:
-        """`fused` runs on all ranks or on none, and returns None on all of them if it cannot do its work."""
-        if len(offer := encode(proposal)) >= FORM_BYTES:
+    ) -> R | None:
+        """Run `fused` on all ranks or on none, and else `plain`."""
+        if len(offer := encode(proposal)) >= MESSAGE_BYTES:
             return plain()
         if self._is_capturing():
-            if not self.connected or self._misses.get(site) != 0:  # a capture repeats what the site last did
+            if not self.connected or self._misses.get(call_id) != 0:  # a capture repeats what the call last did
                 return plain()
-        elif (verdict := self._guarded(self._arrive, form, offer, site, timeout_s)) is not Verdict.FUSED:
+        elif (verdict := self._guarded(self._arrive, message, offer, call_id, timeout_s)) is not Verdict.FUSED:
             position = self._position()
             try:
                 result = plain()
@@ -76,25 +76,22 @@ class Agreement:
             finally:
                 self._withdraw()
             if verdict is not Verdict.FUSED:
-                self._misses[site] = self._misses.get(site, _MOST_MISSES) + bool(site)
+                self._misses[call_id] = self._misses.get(call_id, _MOST_MISSES) + bool(call_id)
                 return result
             del result  # The call runs again, so that it gives the bits that all later ones will.
-        self._misses[site] = 0
-        if not form.route:
-            self.history.note_fused(form, sign(form))
-        done = self._guarded(fused)
-        return plain() if done is None else done
+        self._misses[call_id] = 0
+        return self._guarded(fused)
 
-    def fused_by_peers(self, collective: str) -> Form | None:
-        """Call this before starting a plain collective. If it returns a form, make that fused call instead."""
+    def fused_by_peers(self, collective: str) -> Message | None:
+        """Call this before starting a plain collective. If it returns a message, make that fused call instead."""
         if self._is_capturing():
             return self.history.last_followed(collective)
         if self.peers.me.failure:
             return None
-        form = self._guarded(self._start_plain, collective)
+        message = self._guarded(self._start_plain, collective)
         if not self.peers.me.proposal:
-            self.history.note_plain(collective, form)
-        return form
+            self.history.note_plain(collective, message)
+        return message
 
     def poll(self) -> None:
         """For the watchdog: own up to the plain collectives that did not pass through `fused_by_peers`."""
@@ -103,12 +100,9 @@ class Agreement:
         with contextlib.suppress(PeerError), self.peers as page:
             number, plain = self._position()
             if plain and (call := rules.start_plain(page, [number, plain - 1])):
-                self.peers.fail(cause := self._missed(decode(call.form)))
+                self.peers.fail(cause := self._missed(decode(call.message)))
                 print(f"tpbackend: {cause}", file=sys.stderr, flush=True)
         self.peers.wake()
-
-    def describe(self, form: Form) -> str:
-        return f"{form} in group {self.peers.group!r}"
 
     def _position(self) -> Position:
         return [self._next_call, self._count() - self._counted]
@@ -144,16 +138,17 @@ class Agreement:
             with self.peers:
                 rules.withdraw(self.peers.me)
 
-    def _arrive(self, form: Form, proposal: bytes, site: str, timeout_s: float) -> Verdict:
+    def _arrive(self, message: Message, proposal: bytes, call_id: str, timeout_s: float) -> Verdict:
         peers = self.peers
         if not self.connected:
             self._in_store(lambda: peers.introduce(self._position()))
-            if not site:
-                peers.wait(self._unconnected, self.describe(form), "did not make the call within", timeout_s)
+            if not call_id:
+                peers.wait(self._unconnected, self.peers.describe(message), "did not make the call within", timeout_s)
             if self.refusal or peers.page is None:
                 return Verdict.PLAIN if self.refusal else Verdict.PROPOSED
-        stance = Stance.NEW if self.is_new(site) else Stance.COMMITS if self.commits and form.route else Stance.WAITS
-        verdict = Verdict.CAPTURED if self._captured else self._step(form, proposal, stance)
+        commits = self.commits and message.joinable
+        mode = Mode.NEW if self.is_new(call_id) else Mode.COMMITS if commits else Mode.WAITS
+        verdict = Verdict.CAPTURED if self._captured else self._step(message, proposal, mode)
         if verdict is Verdict.WAIT:
             start = time.monotonic()
 
@@ -162,24 +157,24 @@ class Agreement:
                 peers.sleep()
                 # Where positions have drifted, a peer that seems to be behind may be in this very collective.
                 doubts = peers.page.plain[0] == self._next_call and time.monotonic() - start > _PATIENCE_S
-                verdict = self._step(form, proposal, Stance.NEW if doubts else stance)
-                absent = [rank for rank in range(peers.size) if peers.page.ranks[rank].waiting != encode(form)]
+                verdict = self._step(message, proposal, Mode.NEW if doubts else mode)
+                absent = [rank for rank in range(peers.size) if peers.page.ranks[rank].waiting != encode(message)]
                 return (absent or [peers.rank]) if verdict is Verdict.WAIT else []
 
-            peers.wait(missing, self.describe(form), "did not make the call within", timeout_s)
-        elif stance is not Stance.COMMITS or verdict is not Verdict.FUSED:
+            peers.wait(missing, self.peers.describe(message), "did not make the call within", timeout_s)
+        elif mode is not Mode.COMMITS or verdict is not Verdict.FUSED:
             peers.wake()
-        return self._from_history(form, proposal, site) if verdict is Verdict.CAPTURED else verdict
+        return self._from_history(message, proposal, call_id) if verdict is Verdict.CAPTURED else verdict
 
-    def _step(self, form: Form, proposal: bytes, stance: Stance) -> Verdict:
+    def _step(self, message: Message, proposal: bytes, mode: Mode) -> Verdict:
         with self.peers as page:
-            verdict = rules.arrive(page, self.peers.rank, self._position(), encode(form), proposal, stance)
+            verdict = rules.arrive(page, self.peers.rank, self._position(), encode(message), proposal, mode)
             if verdict is Verdict.FUSED:
                 self._advance()
             elif verdict is Verdict.CLASH:
                 theirs = {rank: decode(each.waiting) for rank, each in enumerate(page.ranks) if each.waiting}
-                rank = next(rank for rank, other in theirs.items() if other.collective != form.collective)
-                raise PeerError(f"{self.describe(form)}: rank {rank} made a different call: {theirs[rank]}")
+                rank = next(rank for rank, other in theirs.items() if other.collective != message.collective)
+                raise PeerError(f"{self.peers.describe(message)}: rank {rank} made a different call: {theirs[rank]}")
         return verdict
 
     def _in_store(self, step: Callable[[], R]) -> R | None:
@@ -223,37 +218,37 @@ class Agreement:
                 return verdict
             peers.sleep()
 
-    def _start_plain(self, collective: str) -> Form | None:
-        form = None
+    def _start_plain(self, collective: str) -> Message | None:
+        message = None
         if not self._captured:
             with self.peers as page:
                 self._captured = rules.is_void(page, position := self._position())
                 if call := rules.start_plain(page, position):
-                    form = decode(call.form)
+                    message = decode(call.message)
                     if call.position[:] != position:
-                        raise PeerError(self._missed(form))
+                        raise PeerError(self._missed(message))
             self.peers.wake()
         if self._captured:
-            form = self.history.fused_by_peers(collective)
-        if form and form.collective != collective:
-            raise PeerError(f"{collective} in group {self.peers.group!r}: a peer made a different call: {form}")
-        if form and not form.route:
-            raise PeerError(self._missed(form))
-        return form
+            message = self.history.fused_by_peers(collective)
+        if message and message.collective != collective:
+            raise PeerError(f"{collective} in group {self.peers.group!r}: a peer made a different call: {message}")
+        if message and not message.joinable:
+            raise PeerError(self._missed(message))
+        return message
 
-    def _from_history(self, form: Form, proposal: bytes, site: str) -> Verdict:
+    def _from_history(self, message: Message, proposal: bytes, call_id: str) -> Verdict:
         self._captured = True
-        if not self.is_new(site):
-            return Verdict.PLAIN if self._misses[site] else Verdict.FUSED
-        if self.history.peers_fuse(form, proposal):
+        if not self.is_new(call_id):
+            return Verdict.PLAIN if self._misses[call_id] else Verdict.FUSED
+        if self.history.peers_fuse(message, proposal):
             return Verdict.FUSED
         with self.peers:
             self.peers.me.position[:], self.peers.me.proposal = self._position(), proposal
         return Verdict.PROPOSED
 
-    def _missed(self, form: Form) -> str:
+    def _missed(self, message: Message) -> str:
         return (
             f"rank {self.peers.rank} of group {self.peers.group!r} ran a plain collective where its peers had already"
-            f" launched {form}. It has probably left compiled code, as at Dynamo's recompile limit, or compiled that"
+            f" launched {message}. It has probably left compiled code, as at Dynamo's recompile limit, or compiled that"
             " part anew; run it with TORCH_LOGS=recompiles,graph_breaks to see why"
         )

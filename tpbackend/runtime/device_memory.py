@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
-from ..compat.distributed import bytes_at
+from ..compat.tensors import bytes_at
 from ..triton_kernels.launch.driver import DriverError, call
 from . import topology
 from .memory import Memory
-from .peers import Meeting
+from .peers import Rendezvous
 
 _SHAREABLE = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
@@ -69,14 +69,14 @@ def _release(undo: contextlib.ExitStack, device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def swap_descriptors(meeting: Meeting, descriptor: int, files: contextlib.ExitStack) -> dict[int, int]:
+def swap_descriptors(rendezvous: Rendezvous, descriptor: int, files: contextlib.ExitStack) -> dict[int, int]:
     """Each peer's, open until `files` closes. All are sent before any is received, so no socket call blocks."""
     received: dict[int, int] = {}
-    rank, problem = meeting.peers.rank, None
+    rank, problem = rendezvous.peers.rank, None
     listener = files.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
     listener.bind("")  # to an address that has no file, and so leaves none behind
     listener.listen()
-    addresses = meeting.exchange(listener.getsockname().decode())
+    addresses = rendezvous.exchange(listener.getsockname().decode())
     try:
         for address in addresses[:rank] + addresses[rank + 1 :]:
             with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sender:
@@ -85,7 +85,7 @@ def swap_descriptors(meeting: Meeting, descriptor: int, files: contextlib.ExitSt
                 socket.send_fds(sender, [bytes([rank])], [descriptor])
     except OSError as error:
         problem = f"cannot send its memory to a peer ({error.strerror})"
-    meeting.require(problem)
+    rendezvous.require(problem)
     try:
         while len(received) < len(addresses) - 1:
             with listener.accept()[0] as receiver, contextlib.suppress(PermissionError):
@@ -94,7 +94,7 @@ def swap_descriptors(meeting: Meeting, descriptor: int, files: contextlib.ExitSt
                 files.callback(os.close, received[peer])
     except (OSError, ValueError) as error:
         problem = f"cannot receive its peers' memory ({error})"
-    meeting.require(problem)
+    rendezvous.require(problem)
     return received
 
 
@@ -121,10 +121,10 @@ def _obstacle(gpus: list[list[Any]], rank: int) -> str | None:
     return None
 
 
-def provide(meeting: Meeting, size: int, device: torch.device) -> Memory:
-    rank, gpu, problem = meeting.peers.rank, torch.cuda.get_device_properties(device), None
-    gpus = meeting.exchange([str(gpu.uuid), [gpu.major, gpu.minor, gpu.multi_processor_count]])
-    meeting.require(_obstacle(gpus, rank))
+def provide(rendezvous: Rendezvous, size: int, device: torch.device) -> Memory:
+    rank, gpu, problem = rendezvous.peers.rank, torch.cuda.get_device_properties(device), None
+    gpus = rendezvous.exchange([str(gpu.uuid), [gpu.major, gpu.minor, gpu.multi_processor_count]])
+    rendezvous.require(_obstacle(gpus, rank))
     with contextlib.ExitStack() as files, torch.cuda.device(device):
         try:
             mappings = Mappings(size, device)
@@ -132,12 +132,12 @@ def provide(meeting: Meeting, size: int, device: torch.device) -> Memory:
             files.callback(os.close, descriptor)
         except DriverError as error:
             problem = f"cannot allocate {size:,} bytes of symmetric memory ({error})"
-        meeting.require(problem)
-        descriptors = swap_descriptors(meeting, descriptor, files)
+        rendezvous.require(problem)
+        descriptors = swap_descriptors(rendezvous, descriptor, files)
         try:
             buffers = [own if peer == rank else mappings.map(descriptors[peer]) for peer in range(len(gpus))]
         except DriverError as error:
             problem = f"has no peer access to some of the group's GPUs ({error})"
-        meeting.require(problem)
+        rendezvous.require(problem)
     nvlink = all(topology.link_between(gpus[rank][0], other) == "NVL" for other, _ in gpus)
-    return Memory(buffers, fast_link=all(meeting.exchange(nvlink)), owner=mappings)
+    return Memory(buffers, fast_link=all(rendezvous.exchange(nvlink)), owner=mappings)

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from ..compat import distributed
 from ..triton_kernels.device.state import Need
 from . import compile_options, device_memory, journal, loopback, shared_memory
+from .after_capture import History
 from .agreement import Agreement
 from .faults import PeerError, UnavailableError, watch
-from .forms import Form
-from .history import History
 from .link_check import check_links
+from .messages import Message
 from .obstacles import warn_once, why_never_fused
-from .peers import Meeting, Peers
+from .peers import Peers, Rendezvous
 from .workspace import Workspace
 
 R = TypeVar("R")
@@ -34,7 +34,7 @@ MAX_LENGTH = 1 << 27
 
 
 @dataclass
-class _Holding:
+class _Pool:
     """A group's workspaces of one kind."""
 
     # The smallest first. All but the last are outgrown, but some rank has a CUDA graph that replays on them.
@@ -46,13 +46,15 @@ class _Holding:
 class GroupState:
     """A group's, on one kind of device. It keeps no reference to the group, so that both can be freed together."""
 
-    def __init__(self, group: dist.ProcessGroup, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.name, self.device = (name := distributed.name_of(group)), device
         self.fast_link: bool | None = None  # once a workspace has shown it
         self.default_timeout_s: Callable[[], float] = distributed.default_timeout_s
         self.agreement: Agreement | None = None  # none if the peers do not exist, or nothing will be fused
         self.refusal = why_never_fused(group) or ""  # why nothing will be
-        self._holdings: defaultdict[type, _Holding] = defaultdict(_Holding)
+        self.plans: dict[Any, Any] = {}  # the dispatcher's
+        self.recordings: dict[Any, Any] = {}  # of calls, with the addresses of today's workspaces
+        self._pools: defaultdict[type, _Pool] = defaultdict(_Pool)
         self._group: Any = weakref.ref(group)
         self._compared: object = None  # the options that were last compared with the peers'
         if self.refusal or loopback.serves(group):
@@ -71,7 +73,7 @@ class GroupState:
 
     @property
     def workspaces(self) -> list[Workspace]:
-        return [workspace for holding in self._holdings.values() for workspace in holding.workspaces]
+        return [workspace for pool in self._pools.values() for workspace in pool.workspaces]
 
     def _announced(self) -> int | None:
         if self.device.type == "cuda":
@@ -80,87 +82,90 @@ class GroupState:
 
     def run(
         self,
-        form: Form,
-        proposal: Form,
-        site: str,
+        message: Message,
+        proposal: Message,
+        call_id: str,
         timeout_s: float,
         plain: Callable[[], R],
         fused: Callable[[], R | None],
-    ) -> R:
-        """As `Agreement.run`. It also tells the user why a site stays plain."""
+    ) -> R | None:
+        """As `Agreement.run`. It also tells the user why a call stays plain."""
         if (agreement := self.agreement) is None:
-            return plain() if (result := fused()) is None else result
-        if agreement.is_plain(site):
+            return fused()
+        if agreement.is_plain(call_id):
             return plain()
-        is_new, result = agreement.is_new(site), agreement.run(form, proposal, site, timeout_s, plain, fused)
-        call = agreement.describe(form) if is_new or agreement.is_plain(site) or agreement.refusal else ""
+        is_new, result = agreement.is_new(call_id), agreement.run(message, proposal, call_id, timeout_s, plain, fused)
         if agreement.refusal:
             self.refusal = agreement.refusal
-            self.fall_back(call, self.refusal)
-        elif agreement.is_plain(site):
+            self.fall_back(message, "group", self.refusal)
+        elif agreement.is_plain(call_id):
             cause = "; ".join(compile_options.differences(self._group())) or "not every rank has fused it alike"
-            self.fall_back(call, f"the ranks differ at {form}: {cause}")
+            self.fall_back(message, "ranks", f"the ranks differ at {message}: {cause}")
         elif is_new and self._compared != (options := compile_options.latest(self._group())):
             self._compared = options
             if differences := "; ".join(compile_options.differences(self._group())):
-                warn_once(self._group(), self.name, differences, "may fuse less than it could")
+                warn_once(self._group(), differences, "may fuse less than it could")
         return result
 
-    def fall_back(self, call: str, reason: str) -> None:
-        warn_once(self._group(), self.name, reason)
-        journal.note(journal.Event(self.name, call, "plain", reason, fallback=True))
+    def event(self, message: Message, path: str, reason: str, fallback: str = "") -> journal.Event:
+        return journal.Event(self.name, message.operator, self.peers.describe(message), path, reason, fallback)
+
+    def fall_back(self, message: Message, trouble: str, reason: str) -> journal.Event:
+        warn_once(self._group(), reason)
+        journal.note(event := self.event(message, "plain", reason, trouble))
+        return event
 
     def close(self) -> None:
         if self.device.type == "cuda" and self.workspaces:
             with contextlib.suppress(RuntimeError):  # after a trap, there is nothing left to wait for
                 torch.cuda.synchronize(self.device)
-        self._holdings.clear()
+        self.recordings.clear()
+        self._pools.clear()
         if self.agreement:
             self._stop_watching()
             self.agreement = None
         self.peers.close()
 
-    def workspace(self, kind: type[W], need: Need, call: str, timeout_s: float) -> W | None:
-        """None if the call must run the plain collective. All ranks ask together, and get the same answer."""
-        holding = self._holdings[kind]
-        try:
-            if need.length > MAX_LENGTH:
-                limit = f"the kernels serve {MAX_LENGTH:,}"
-                raise UnavailableError(f"a matrix has {need.length:,} rows or columns, and {limit}")
-            # The first that fits, so that a rank which replays a graph meets one which makes the same call afresh.
-            for found in holding.workspaces:
-                if need.slot_bytes <= found.slot_bytes and need.counters <= found.counters:
-                    return found
-            if need.slot_bytes > MAX_SLOT_BYTES:
-                limit = f"a workspace has {MAX_SLOT_BYTES:,} at most"
-                raise UnavailableError(f"a call needs {need.slot_bytes:,} bytes, and {limit}")
-            if _round_up(need.slot_bytes, _SLOT_STEP) >= holding.refused_bytes:
-                raise UnavailableError(holding.refusal)
-            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise UnavailableError("a CUDA graph was captured before its calls had run once at their sizes")
-            # Ordinary tensors, even if the first call comes under inference_mode or a default device.
-            with torch.inference_mode(False), torch.device("cpu"):
-                return self._grow(holding, kind, need, Meeting(self.peers, call, timeout_s))
-        except UnavailableError as reason:
-            self.fall_back(call, str(reason))
-            return None
+    def workspace(self, kind: type[W], need: Need, call: str, timeout_s: float) -> W:
+        """All ranks ask together. If the call cannot have one, all get an `UnavailableError`."""
+        pool = self._pools[kind]
+        if need.length > MAX_LENGTH:
+            raise UnavailableError(
+                f"a matrix has {need.length:,} rows or columns, and the kernels serve {MAX_LENGTH:,}"
+            )
+        # The first that fits, so that a rank which replays a graph meets one which makes the same call afresh.
+        for found in pool.workspaces:
+            if need.slot_bytes <= found.slot_bytes and need.counters <= found.counters:
+                return found
+        if need.slot_bytes > MAX_SLOT_BYTES:
+            raise UnavailableError(
+                f"a call needs {need.slot_bytes:,} bytes, and a workspace has {MAX_SLOT_BYTES:,} at most"
+            )
+        if _round_up(need.slot_bytes, _SLOT_STEP) >= pool.refused_bytes:
+            raise UnavailableError(pool.refusal)
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise UnavailableError("a CUDA graph was captured before its calls had run once at their sizes")
+        self.recordings.clear()
+        # Ordinary tensors, even if the first call comes under inference_mode or a default device.
+        with torch.inference_mode(False), torch.device("cpu"):
+            return self._grow(pool, kind, need, Rendezvous(self.peers, call, timeout_s))
 
-    def _when_idle(self, meeting: Meeting, note: Any) -> list[Any]:
+    def _when_idle(self, rendezvous: Rendezvous, note: Any) -> list[Any]:
         """Every rank's note, once all their devices are idle."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        return meeting.exchange(note) if self.agreement else [note]
+        return rendezvous.exchange(note) if self.agreement else [note]
 
-    def _grow(self, holding: _Holding, kind: type[W], need: Need, meeting: Meeting) -> W:
-        workspaces, counters = holding.workspaces, _round_up(need.counters, _COUNTER_STEP)
+    def _grow(self, pool: _Pool, kind: type[W], need: Need, rendezvous: Rendezvous) -> W:
+        workspaces, counters = pool.workspaces, _round_up(need.counters, _COUNTER_STEP)
         asked = slot_bytes = _round_up(need.slot_bytes, _SLOT_STEP)
         if workspaces:
             slot_bytes, counters = max(slot_bytes, workspaces[-1].slot_bytes), max(counters, workspaces[-1].counters)
         wish = f"a {kind.__name__} of {slot_bytes:,} bytes and {counters:,} counters"
-        notes = self._when_idle(meeting, [wish, meeting.call, bool(workspaces) and workspaces[-1].captured])
+        notes = self._when_idle(rendezvous, [wish, rendezvous.call, bool(workspaces) and workspaces[-1].captured])
         for rank, (other, call, _) in enumerate(notes):
             if other != wish:
-                raise PeerError(f"{meeting.call} needs {wish}, but rank {rank} made a different call: {call}")
+                raise PeerError(f"{rendezvous.call} needs {wish}, but rank {rank} made a different call: {call}")
         if any(captured for *_, captured in notes):
             workspaces[-1].captured = True
         else:
@@ -168,28 +173,28 @@ class GroupState:
         size = kind.size(self.peers.size, slot_bytes)
         try:
             if self.agreement:
-                workspace = self._shared(kind, meeting, size, slot_bytes, counters)
+                workspace = self._shared(kind, rendezvous, size, slot_bytes, counters)
             else:
                 workspace = kind(loopback.provide(self._group(), size, self.device), self.peers, slot_bytes, counters)
         except UnavailableError as reason:
-            holding.refused_bytes, holding.refusal = asked, str(reason)
+            pool.refused_bytes, pool.refusal = asked, str(reason)
             if asked == _SLOT_STEP and self.fast_link is None:  # not even the smallest
                 self.refusal = str(reason)
             raise
-        self._when_idle(meeting, None)  # every rank's mailboxes are ready
+        self._when_idle(rendezvous, None)  # every rank's mailboxes are ready
         workspaces.append(workspace)
         self.fast_link = workspace.memory.fast_link
         return workspace
 
-    def _shared(self, kind: type[W], meeting: Meeting, size: int, slot_bytes: int, counters: int) -> W:
-        memory = (device_memory if self.device.type == "cuda" else shared_memory).provide(meeting, size, self.device)
-        check_links(meeting, memory)
+    def _shared(self, kind: type[W], rendezvous: Rendezvous, size: int, slot_bytes: int, counters: int) -> W:
+        memory = (device_memory if self.device.type == "cuda" else shared_memory).provide(rendezvous, size, self.device)
+        check_links(rendezvous, memory)
         problem = None
         try:
             workspace = kind(memory, self.peers, slot_bytes, counters)
         except torch.OutOfMemoryError:
             problem = "has no memory left for its counters"
-        meeting.require(problem)
+        rendezvous.require(problem)
         return workspace
 
 
@@ -201,13 +206,12 @@ def existing_state(group: dist.ProcessGroup, device_type: str) -> GroupState | N
     return states.get(device_type) if states else None
 
 
-def state_of(name: str, device: torch.device) -> GroupState | None:
+def state_of(group: dist.ProcessGroup, device: torch.device) -> GroupState | None:
     """None for a group of `tpbackend.testing`, which has only the plain collectives."""
-    group = distributed.resolve_group(name)
     if (state := existing_state(group, device.type)) is None and not getattr(group, "simulated", False):
         if group not in _states:
             distributed.when_destroyed(group, _close, _states.setdefault(group, {}))
-        state = _states[group][device.type] = GroupState(group, name, device)
+        state = _states[group][device.type] = GroupState(group, device)
     return state
 
 

@@ -3,17 +3,17 @@
 import torch
 
 from .memory import Memory
-from .peers import Meeting
+from .peers import Rendezvous
 
 _WORDS = 256
 
 
-def check_links(meeting: Meeting, memory: Memory) -> None:
+def check_links(rendezvous: Rendezvous, memory: Memory) -> None:
     """Each rank writes to every rank and reads from every rank, by a kernel and by the copy engine.
 
     The hosts keep the steps in order, so no GPU waits for another. It raises `UnavailableError` on all ranks or none.
     """
-    rank, ranks, device = meeting.peers.rank, meeting.peers.size, memory.buffers[0].device
+    rank, ranks, device = rendezvous.peers.rank, rendezvous.peers.size, memory.buffers[0].device
     count = ranks * 2 * _WORDS
     parts = [buffer[: 4 * count].view(torch.int32).view(ranks, 2, _WORDS) for buffer in memory.buffers]
     expected = torch.arange(1, ranks * count + 1, dtype=torch.int32).view(ranks, ranks, 2, _WORDS)
@@ -22,9 +22,9 @@ def check_links(meeting: Meeting, memory: Memory) -> None:
         torch.add(words[owner, rank, 0], 0, out=part[rank, 0])
         part[rank, 1].copy_(words[owner, rank, 1])
     words.cpu()  # which waits for the writes
-    meeting.exchange(None)
+    rendezvous.exchange(None)
     senders = [peer for peer in range(ranks) if not torch.equal(parts[rank][peer].cpu(), expected[rank, peer])]
-    meeting.require(f"does not receive what rank {senders[0]} writes to it" if senders else None)
+    rendezvous.require(f"does not receive what rank {senders[0]} writes to it" if senders else None)
     read = [torch.stack([part + 0, part.clone()]).cpu() for part in parts]
     owners = [peer for peer in range(ranks) if not (read[peer] == expected[peer]).all()]
-    meeting.require(f"reads wrong values from rank {owners[0]}" if owners else None)
+    rendezvous.require(f"reads wrong values from rank {owners[0]}" if owners else None)

@@ -1,6 +1,6 @@
 """What a provider hands over.
 
-A provider is a module with `provide(meeting, size, device) -> Memory`. All ranks of a group call it together, and it
+A provider is a module with `provide(rendezvous, size, device) -> Memory`. All ranks of a group call it together, and it
 raises `UnavailableError` on all of them or on none.
 """
 

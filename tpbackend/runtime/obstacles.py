@@ -16,11 +16,15 @@ _warned: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def warn_once(
-    group: dist.ProcessGroup, name: str, reason: str, what: str = "runs plain collectives in place of fused ones"
+    group: dist.ProcessGroup, reason: str, what: str = "runs plain collectives in place of fused ones"
 ) -> None:
     if group not in _warned:
         _warned.add(group)
-        log.warning("group %r %s: %s", name, what, reason)
+        log.warning("group %r %s: %s", distributed.name_of(group), what, reason)
+
+
+def has_peers_to_meet(group: dist.ProcessGroup) -> bool:
+    return not (why_never_fused(group) or loopback.serves(group))
 
 
 def why_never_fused(group: dist.ProcessGroup) -> str | None:

@@ -13,23 +13,23 @@ from typing import Any
 
 from ..triton_kernels.device.state import MAX_RANKS
 from . import semaphores
-from .forms import decode
+from .messages import decode
 
-FORM_BYTES, TEXT_BYTES = 496, 2048
+MESSAGE_BYTES, TEXT_BYTES = 496, 2048
 
 Position = list[int]
 
 _Semaphore = ctypes.c_int64 * (semaphores.BYTES // 8)
-_Position, _Form, _Text = ctypes.c_int64 * 2, ctypes.c_char * FORM_BYTES, ctypes.c_char * TEXT_BYTES
+_Position, _Message, _Text = ctypes.c_int64 * 2, ctypes.c_char * MESSAGE_BYTES, ctypes.c_char * TEXT_BYTES
 
 
 class Rank(ctypes.Structure):
     _fields_ = (
         ("wake", _Semaphore),
         ("position", _Position),  # of `waiting` or `proposal`
-        ("waiting", _Form),  # what it will run once all ranks wait with the same
-        ("proposal", _Form),  # what it would fuse in place of the plain collective that it is running
-        ("declined", _Form),  # after a capture: the last collective that it ran plainly, having seen no peer fuse it
+        ("waiting", _Message),  # what it will run once all ranks wait with the same
+        ("proposal", _Message),  # what it would fuse in place of the plain collective that it is running
+        ("declined", _Message),  # after a capture: the last collective that it ran plainly, having seen no peer fuse it
         ("complete", ctypes.c_bool),  # whether the collective of its proposal is
         ("accepted", ctypes.c_bool),
         ("joined", ctypes.c_bool),
@@ -40,7 +40,7 @@ class Rank(ctypes.Structure):
 
 
 class FusedCall(ctypes.Structure):
-    _fields_ = (("position", _Position), ("form", _Form))
+    _fields_ = (("position", _Position), ("message", _Message))
 
 
 class Page(ctypes.Structure):
@@ -54,9 +54,9 @@ class Page(ctypes.Structure):
     )
 
 
-class Stance(Enum):
-    NEW = auto()  # the ranks have not agreed on this call's site yet
-    WAITS = auto()  # it is fused only if every rank arrives with the same form
+class Mode(Enum):
+    NEW = auto()  # the ranks have not agreed on this call yet
+    WAITS = auto()  # it is fused only if every rank arrives with the same message
     COMMITS = auto()  # it is fused unless a rank has already started the plain collective
 
 
@@ -89,40 +89,40 @@ def start_plain(page: Any, position: Position) -> Any:
     return None
 
 
-def arrive(page: Any, rank: int, position: Position, form: bytes, proposal: bytes, stance: Stance) -> Verdict:
+def arrive(page: Any, rank: int, position: Position, message: bytes, proposal: bytes, mode: Mode) -> Verdict:
     """Decide a collective that this rank's graph has fused. The first rank to decide does so for all."""
     me = page.ranks[rank]
     me.waiting = b""
     if (call := committed(page, position)) is not None:
-        return Verdict.FUSED if call.position[:] == position and call.form == form else Verdict.PLAIN
+        return Verdict.FUSED if call.position[:] == position and call.message == message else Verdict.PLAIN
     if is_void(page, position):
         return Verdict.CAPTURED
-    if stance is Stance.COMMITS and page.plain[:] < position:
-        return _commit(page, position, form)
+    if mode is Mode.COMMITS and page.plain[:] < position:
+        return _commit(page, position, message)
     ranks = page.ranks[: page.size]
     # gloo counts sends too, so positions can drift. A proposal anywhere ends the wait, and its acceptance the drift.
-    if stance is Stance.WAITS and page.plain[:] < position and not any(each.proposal for each in ranks):
-        me.position[:], me.waiting = position, form
+    if mode is Mode.WAITS and page.plain[:] < position and not any(each.proposal for each in ranks):
+        me.position[:], me.waiting = position, message
         waiting = [each.waiting for each in ranks if each.waiting and each.position[:] == position]
-        alike = set(waiting) == {form}
+        alike = set(waiting) == {message}
         if alike and len(waiting) < page.size:
             return Verdict.WAIT
         if not alike and len({decode(each).collective for each in waiting}) > 1:
             return Verdict.CLASH
         me.waiting = b""
         if alike:
-            return _commit(page, position, form)
+            return _commit(page, position, message)
     start_plain(page, position)
     # Confirming makes the host wait for its GPU, which is worth it only if a peer is there to agree with.
-    if stance is Stance.COMMITS and not any(each.proposal == proposal for each in ranks):
+    if mode is Mode.COMMITS and not any(each.proposal == proposal for each in ranks):
         return Verdict.PLAIN
     me.position[:], me.proposal = position, proposal
     return Verdict.PROPOSED
 
 
-def _commit(page: Any, position: Position, form: bytes) -> Verdict:
+def _commit(page: Any, position: Position, message: bytes) -> Verdict:
     call = page.calls[position[0] % len(page.calls)]
-    call.position[:], call.form = position, form
+    call.position[:], call.message = position, message
     return Verdict.FUSED
 
 

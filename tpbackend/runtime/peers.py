@@ -50,9 +50,12 @@ class Peers:
         self._address: list[Any] | None = None
         self.introduced_at: list[Position] = []  # by each rank, the last time
 
+    def describe(self, call: object) -> str:
+        return f"{call} in group {self.group!r}"
+
     def introduce(self, position: Position) -> None:
         """Let the peers find this rank. It waits for nobody."""
-        card: dict[str, object]
+        note: dict[str, object]
         try:
             if self.rank == 0 and self._address is None:
                 file = open(os.memfd_create("tpbackend"), "r+b", buffering=0)  # noqa: SIM115 - it outlives the call
@@ -62,28 +65,28 @@ class Peers:
                 semaphores.create(self._lock, 1)
                 for each in self.page.ranks:
                     semaphores.create(ctypes.addressof(each.wake), 0)
-            card = {"host": _host(), "page": self._address, "position": position}
+            note = {"host": _host(), "page": self._address, "position": position}
         except OSError as error:
-            card = {"problem": f"cannot share memory with its peers ({error.strerror})"}
-        self._store.set(str(self.rank), json.dumps(card))
+            note = {"problem": f"cannot share memory with its peers ({error.strerror})"}
+        self._store.set(str(self.rank), json.dumps(note))
 
     def strangers(self) -> list[int]:
         """The ranks that have not introduced themselves."""
         return [rank for rank in range(self.size) if not self._store.check([str(rank)])]
 
     def find_page(self) -> bool:
-        """Ask again until the ranks have met on it, since the store may hold the cards of an earlier group."""
+        """Ask again until the ranks have met on it, since the store may hold the notes of an earlier group."""
         if self.strangers():
             return False
-        cards = [json.loads(self._store.get(str(rank))) for rank in range(self.size)]
-        for rank, card in enumerate(cards):
-            if problem := card.get("problem"):
+        notes = [json.loads(self._store.get(str(rank))) for rank in range(self.size)]
+        for rank, note in enumerate(notes):
+            if problem := note.get("problem"):
                 raise UnavailableError(f"rank {rank} {problem}")
-            if card["host"] != cards[0]["host"]:
+            if note["host"] != notes[0]["host"]:
                 raise UnavailableError(f"rank {rank} is on another host than rank 0, or in another container")
-        self.introduced_at = [card["position"] for card in cards]
+        self.introduced_at = [note["position"] for note in notes]
         try:
-            if (address := cards[0]["page"]) != self._address:
+            if (address := notes[0]["page"]) != self._address:
                 self._map(open_at(*address), address)
         except FileNotFoundError:
             return False
@@ -154,7 +157,7 @@ class Peers:
                 raise PeerError(f"{call}: {name_ranks(ranks)} {what} {timeout_s:g} s")
 
 
-class Meeting:
+class Rendezvous:
     """All ranks of a group, while they set up a workspace for a call."""
 
     def __init__(self, peers: Peers, call: str, timeout_s: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .memory import Memory
-from .peers import Meeting, address_of, open_at
+from .peers import Rendezvous, address_of, open_at
 
 FOLDER = "/dev/shm"
 
@@ -19,7 +19,7 @@ def _map(address: list[Any], size: int) -> torch.Tensor:
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 
 
-def provide(meeting: Meeting, size: int, device: torch.device) -> Memory:
+def provide(rendezvous: Rendezvous, size: int, device: torch.device) -> Memory:
     """A private file a rank. It has no name, so it goes with the last process that maps it, however that ends."""
     with contextlib.ExitStack() as stack:
         buffers, problem = [], None
@@ -29,11 +29,11 @@ def provide(meeting: Meeting, size: int, device: torch.device) -> Memory:
             os.posix_fallocate(file.fileno(), 0, size)
         except OSError as error:
             problem = f"cannot reserve {size:,} bytes in {FOLDER} ({error.strerror})"
-        meeting.require(problem)
-        addresses = meeting.exchange(address_of(file))
+        rendezvous.require(problem)
+        addresses = rendezvous.exchange(address_of(file))
         try:
             buffers = [_map(address, size) for address in addresses]
         except OSError as error:
             problem = f"cannot map a peer's shared memory ({error.strerror})"
-        meeting.require(problem)
+        rendezvous.require(problem)
     return Memory(buffers)

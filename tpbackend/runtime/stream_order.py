@@ -6,12 +6,16 @@ it after its last, so a replay takes its place in the order when it is launched,
 
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from cuda.bindings import driver as cu
 
+from ..compat.tensors import current_stream
 from ..triton_kernels.launch.driver import call, capture_id, new_event
+
+T = TypeVar("T")
 
 # CUDA 13 gave these the names of their first versions.
 _add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
@@ -19,10 +23,8 @@ _remove_edges = getattr(cu, "cuGraphRemoveDependencies_v2", cu.cuGraphRemoveDepe
 
 
 class StreamOrder:
-    """Hold `lock` from `begin` to `end`."""
-
     def __init__(self, device: torch.device) -> None:
-        self.lock = threading.Lock()
+        self._device, self._lock = device, threading.Lock()
         with torch.cuda.device(device):
             self._last_call, self._last_captured_call = new_event(), new_event()
         self._stream: int | None = None  # of the last call
@@ -30,7 +32,16 @@ class StreamOrder:
         self._recorder: Any = None  # its node that records the event, and the nodes that this one follows
         self._leaves: list[Any] = []
 
-    def begin(self, stream: int, capturing: bool) -> None:
+    def run(self, launch: Callable[[int], T], capturing: bool) -> T:
+        """`launch` enqueues one call on the stream that it is given, which is the current one."""
+        stream = current_stream(self._device)
+        with self._lock, torch.cuda.device(self._device.index):
+            self._begin(stream, capturing)
+            result = launch(stream)
+            self._end(stream, capturing)
+        return result
+
+    def _begin(self, stream: int, capturing: bool) -> None:
         if not capturing:
             if self._capture or stream != self._stream:
                 call(cu.cuStreamWaitEvent, stream, self._last_call, 0)
@@ -40,7 +51,7 @@ class StreamOrder:
         elif stream != self._capture_stream:
             call(cu.cuStreamWaitEvent, stream, self._last_captured_call, 0)
 
-    def end(self, stream: int, capturing: bool) -> None:
+    def _end(self, stream: int, capturing: bool) -> None:
         if not capturing:
             self._stream = stream
             call(cu.cuEventRecord, self._last_call, stream)

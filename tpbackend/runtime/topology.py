@@ -5,9 +5,11 @@ NVML answers, since it also knows the GPUs that `CUDA_VISIBLE_DEVICES` hides fro
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 
 import pynvml
+import torch
 
 # The values of NCCL_P2P_LEVEL, from the nearest pairs to the farthest, and the numbers that are their old names.
 _LEVELS = ("LOC", "NVL", "PIX", "PXB", "PHB", "SYS")
@@ -34,6 +36,16 @@ def link_between(gpu: str, other: str) -> str:
         return _BY_ANCESTOR.get(pynvml.nvmlDeviceGetTopologyCommonAncestor(*pair), "SYS")
     except pynvml.NVMLError:
         return "SYS"
+
+
+def has_fast_links() -> bool:
+    """Whether this process uses Hopper or later GPUs, and NVLink joins all that it sees."""
+    gpus = [
+        torch.cuda.get_device_properties(index)
+        for index in range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    ]
+    links = {link_between(str(a.uuid), str(b.uuid)) for a, b in itertools.combinations(gpus, 2)}
+    return bool(gpus) and gpus[0].major >= 9 and links <= {"NVL"}
 
 
 def _setting(name: str) -> str:

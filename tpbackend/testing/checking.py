@@ -9,11 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..backend import configure
-from ..hooks import Pass, Stage
-from ..options import unknown
-from ..pipeline import Pipeline
-from ..plugins import Found
+from ..pipeline.hooks import Pass
+from ..pipeline.options import unknown
+from ..pipeline.plugins import Installed, switches
+from ..pipeline.runner import Pipeline
 from . import strategies
 from .program import Program
 from .simulator import Fault
@@ -38,33 +37,37 @@ class Summary:
         )
 
 
-def _found(rewrite: Pass | str, installed: Sequence[Found]) -> Found:
-    by_name = {found.rewrite.name: found for found in installed}
-    if isinstance(rewrite, str):
-        if rewrite not in by_name:
-            raise unknown("pass", rewrite, by_name)
-        return by_name[rewrite]
-    name, stage, apply = (getattr(rewrite, member, None) for member in ("name", "stage", "apply"))
-    if isinstance(rewrite, type) or not (isinstance(name, str) and isinstance(stage, Stage) and callable(apply)):
-        raise TypeError(f"{rewrite!r} must be a pass's name, or an object with a name, a stage and apply()")
-    return Found(rewrite, type(rewrite).__module__.partition(".")[0], None)
+def _chosen(rewrite: Pass | str, installed: Sequence[Installed]) -> list[Installed]:
+    """A name stands for all the passes that it switches."""
+    if not isinstance(rewrite, str):
+        return [Installed(rewrite, type(rewrite).__module__.partition(".")[0])]
+    if chosen := [each for each in installed if rewrite in (each.switch, each.rewrite.name)]:
+        return chosen
+    raise unknown("pass", rewrite, switches(installed))
 
 
 def _pipelines(passes: Pass | str | Sequence[Pass | str], options: Mapping[str, Any]) -> list[Pipeline]:
     """One for each code generator, since their graphs differ, unless the options choose."""
-    pipeline, rest = configure({"fuse": "always", "strict": False, **options})
+    pipeline, rest = Pipeline.configure({"fuse": "always", "strict": False, **options})
     if useless := [*rest, *({"passes"} & options.keys())]:
         raise ValueError(f"check_pass cannot use the option {useless[0]!r}: it runs only the passes that it is given")
     given: Any = passes if isinstance(passes, list | tuple) else [passes]
-    chosen = [_found(each, pipeline.available) for each in given]
-    names = [found.rewrite.name for found in chosen]
+    chosen = [each for rewrite in given for each in _chosen(rewrite, pipeline.installed)]
+    names = [each.rewrite.name for each in chosen]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"check_pass needs at least one pass, and each only once, not {names}")
-    switches = {found.rewrite.name: found.rewrite.name in names for found in (*pipeline.available, *chosen)}
+    order = {id(each): index for index, each in enumerate(pipeline.installed) if each.origin == "tpbackend"}
+    built_in = iter(sorted((each for each in chosen if id(each) in order), key=lambda each: order[id(each)]))
+    chosen = [next(built_in) if id(each) in order else each for each in chosen]  # their order decides what fuses
+    on = dict.fromkeys(switches(pipeline.installed), False) | dict.fromkeys(switches(chosen), True)
     return [
-        Pipeline(dataclasses.replace(pipeline.options, passes=switches, codegen=codegen), chosen)
+        Pipeline(dataclasses.replace(pipeline.options, passes=on, codegen=codegen), chosen)
         for codegen in ([pipeline.options.codegen] if "codegen" in options else _CODEGENS)
     ]
+
+
+def _names(pipeline: Pipeline) -> list[str]:
+    return list(dict.fromkeys(each.switch or each.rewrite.name for each in pipeline.installed))
 
 
 def _rewriters(pipeline: Pipeline, program: Program, dynamic: bool) -> set[str]:
@@ -73,7 +76,7 @@ def _rewriters(pipeline: Pipeline, program: Program, dynamic: bool) -> set[str]:
     try:
         trial.run()
     except Fault as fault:
-        names = ", ".join(found.rewrite.name for found in pipeline.available)
+        names = ", ".join(_names(pipeline))
         lines = [f"{names}: {fault}", f"{program!r}"]
         lines += [f"Rank 0's graph for codegen={pipeline.options.codegen!r}:\n{listing(trial.before[0].graph)}"]
         lines += [f"became:\n{listing(trial.after[0].graph)}"]
@@ -120,7 +123,7 @@ def check_pass(
             shrink,
         )
     counts = Counter(name for names in tally for name in names)
-    by_pass = {found.rewrite.name: counts[found.rewrite.name] for found in pipelines[0].available}
+    by_pass = {name: counts[name] for name in _names(pipelines[0])}
     if not (counts or isinstance(programs, Program | Iterable)):
         warnings.warn(f"{', '.join(by_pass)} rewrote none of the drawn programs; write some that suit it", stacklevel=2)
     return Summary(len(tally), sum(map(bool, tally)), by_pass)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..compat.recording import storage_of
+from ..compat.tensors import storage_of
 from .simulator import Fault, Outcome
 
 _MARGIN = 4

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.tracing import tensors_in
+from ..compat.tensors import tensors_in
 from . import collectives
 
 

@@ -19,8 +19,9 @@ from torch import fx
 
 from ..compat.distributed import functional_form
 from ..compat.fx import UNSAFE_VIEW
-from ..compat.recording import Intercepted, each_tensor, run_kernel, schema_of_operator, storage_of
+from ..compat.recording import each_tensor, run_kernel
 from ..compat.simulated_groups import World
+from ..compat.tensors import Intercepted, schema_of_operator, storage_of
 from ..graph.collectives import WAIT, WAIT_MANY
 from .exchanges import KINDS, Sent, received
 

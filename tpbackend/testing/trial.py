@@ -10,10 +10,11 @@ from torch import fx
 
 from ..compat.recording import copy_of, record, untraced
 from ..compat.simulated_groups import World, simulated_world
-from ..context import Context, Ledger
 from ..graph.aliases import mutates
-from ..hooks import Pass, Stage
-from ..pipeline import Pipeline
+from ..pipeline.context import Context
+from ..pipeline.hooks import Pass, Stage
+from ..pipeline.records import Record
+from ..pipeline.runner import Pipeline
 from .comparing import compare
 from .program import Program, inputs_of, results_of
 from .simulator import Fault, Outcome, one_thread, simulate
@@ -42,6 +43,7 @@ class _Watched:
 
     name: str
     stage: Stage
+    switch: str | None
     rewrite: Pass
     twice: bool
     changed: bool = False
@@ -127,11 +129,12 @@ class Trial:
             world.become(rank)
             self.after.append(copy_of(module))
             twice = rank == 0 or module is not self.before[0]
-            watched = [_Watched(f.rewrite.name, f.rewrite.stage, f.rewrite, twice) for f in self.pipeline.available]
-            available = [replace(f, rewrite=w) for f, w in zip(self.pipeline.available, watched, strict=True)]
-            # Nothing is being compiled, so the process's report is to stay as it is.
-            replace(self.pipeline, available=available)._rewrite(self.after[-1].graph, "inference", Ledger())
-            self.rewriters |= {each.name for each in watched if each.changed}
+            installed, graph = self.pipeline.installed, self.after[-1].graph
+            watched = [_Watched(x.rewrite.name, x.rewrite.stage, x.switch, x.rewrite, twice) for x in installed]
+            installed = [replace(each, rewrite=stand_in) for each, stand_in in zip(installed, watched, strict=True)]
+            # Nothing is being compiled, so the record is not published.
+            replace(self.pipeline, installed=installed).rewrite(graph, Record(graph, "inference"), list(Stage))
+            self.rewriters |= {each.switch or each.name for each in watched if each.changed}
 
     def _first_two_agree(self) -> bool:
         return _structure(self.after[0].graph) == _structure(self.after[1].graph)

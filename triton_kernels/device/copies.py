@@ -51,14 +51,14 @@ def reserve(size: tl.constexpr) -> tl.tensor:
     # Triton's own shared memory follows, and its swizzled blocks must start on a kilobyte.
     declaration: tl.constexpr = f".shared .align 1024 .b8 reserved[{(size + 1023) // 1024 * 1024}];"
     code: tl.constexpr = "{" + declaration + "mov.u32 $0, reserved; }"
-    return tl.inline_asm_elementwise(code, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+    return ptx.asm(code, "=r", ())
 
 
 @triton.jit
 def set_up(barrier: tl.tensor, hopper: tl.constexpr) -> None:
     """Ready the eight bytes by which a warp learns that a `fetch` is complete."""
     if hopper:
-        tl.inline_asm_elementwise(
+        ptx.asm(
             """{
             .reg .pred p;
             mov.u32 $0, %laneid;
@@ -68,10 +68,7 @@ def set_up(barrier: tl.tensor, hopper: tl.constexpr) -> None:
             bar.warp.sync -1;
             }""",
             "=&r,r,~{memory}",
-            [barrier],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
+            (barrier,),
         )
 
 
@@ -102,13 +99,10 @@ def fetch(
         @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [near], [$3], $4, [$6];
         } // $0"""
     walk: tl.constexpr = "@p cp.async.cg.shared.global [near], [far], 16;"
-    tl.inline_asm_elementwise(
+    ptx.asm(
         _OWN_ROW + bulk if hopper else _EACH_ROW + walk + _END_OF_ROWS,
         "=r,r,r,l,r,r,r,~{memory}",
-        [buffer, width, sources, size, mask.to(tl.int32), barrier],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (buffer, width, sources, size, mask.to(tl.int32), barrier),
     )
 
 
@@ -121,13 +115,10 @@ def await_fetch(barrier: tl.tensor, fetched: tl.tensor, hopper: tl.constexpr) ->
         mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
         @!p bra SPIN;
         }"""
-    tl.inline_asm_elementwise(
+    ptx.asm(
         (bulk if hopper else "cp.async.wait_all;") + "bar.warp.sync -1; // $0",
         "=r,r,r,~{memory}",
-        [barrier, fetched & 1],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (barrier, fetched & 1),
     )
 
 
@@ -142,13 +133,10 @@ def put(
         cp.async.bulk.wait_group.read 0;
         } // $0"""
     walk: tl.constexpr = "@p ld.shared.v2.b64 {first, second}, [near]; @p st.global.v2.b64 [far], {first, second};"
-    tl.inline_asm_elementwise(
+    ptx.asm(
         _OWN_ROW + bulk if hopper else _EACH_ROW + walk + _END_OF_ROWS,
         "=r,r,r,l,r,r,~{memory}",
-        [buffer, width, targets, size, mask.to(tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (buffer, width, targets, size, mask.to(tl.int32)),
     )
 
 
@@ -164,51 +152,41 @@ def complete_stores(hopper: tl.constexpr) -> None:
 @triton.jit
 def load_vector(address: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Sixteen bytes of this device's memory, as two words."""
-    return tl.inline_asm_elementwise(
+    return ptx.asm(
         "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b64 $0, 0; mov.b64 $1, 0; @p ld.global.cg.v2.b64 {$0, $1}, [$2]; }",
         "=&l,=&l,l,r,~{memory}",
-        [address, mask.to(tl.int32)],
-        dtype=(tl.int64, tl.int64),
-        is_pure=False,
-        pack=1,
+        (address, mask.to(tl.int32)),
+        (tl.int64, tl.int64),
     )
 
 
 @triton.jit
 def store_vector(address: tl.tensor, mask: tl.tensor, vector: tl.tuple) -> None:
-    tl.inline_asm_elementwise(
+    ptx.asm(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.v2.b64 [$1], {$3, $4}; } // $0",
         "=r,l,r,l,l,~{memory}",
-        [address, mask.to(tl.int32), vector[0], vector[1]],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (address, mask.to(tl.int32), vector[0], vector[1]),
     )
 
 
 @triton.jit
 def read_words(address: tl.tensor) -> tl.tuple:
     """Four 32-bit words of shared memory."""
-    return tl.inline_asm_elementwise(
+    return ptx.asm(
         "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
         "=r,=r,=r,=r,r,~{memory}",
-        [address],
-        dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
-        is_pure=False,
-        pack=1,
+        (address,),
+        (tl.int32, tl.int32, tl.int32, tl.int32),
     )
 
 
 @triton.jit
 def write_words(address: tl.tensor, words: tl.tuple) -> None:
     """The same four words from every lane."""
-    tl.inline_asm_elementwise(
+    ptx.asm(
         "st.shared.v4.b32 [$1], {$2, $3, $4, $5}; // $0",
         "=r,r,r,r,r,r,~{memory}",
-        [address, words[0], words[1], words[2], words[3]],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (address, words[0], words[1], words[2], words[3]),
     )
 
 

@@ -17,7 +17,7 @@ from triton.experimental import gluon
 
 from . import copies, epilogue, flags, hopper, ptx, tiles
 from .epilogue import Extras
-from .flags import Ticket
+from .flags import CallInfo
 from .hopper import Descriptor, Memory
 from .state import SHARES_DONE, TILES_CLAIMED
 from .tiles import Order
@@ -28,7 +28,7 @@ WHOLE_ROW = tl.constexpr(1 << 30)  # more bytes than any row has
 
 
 @dataclass(frozen=True)
-class Form:
+class Config:
     """What is compiled into the matmul."""
 
     m: int  # a tile's rows, and a panel's columns
@@ -70,8 +70,8 @@ class _Ring(NamedTuple):
 
 
 class _Job(NamedTuple):
-    ticket: Ticket
-    route: tl.tuple
+    call: CallInfo
+    params: tl.tuple
     order: Order
     sizes: Sizes
     lefts: tl.tuple
@@ -98,8 +98,8 @@ def _pick(matrices: tl.tuple, index: tl.tensor, sizes: Sizes) -> tuple[Descripto
 
 
 @triton.jit
-def _next_stage(stage: tl.tensor, parity: tl.tensor, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    wraps = stage == form.stages - 1
+def _next_stage(stage: tl.tensor, parity: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    wraps = stage == config.stages - 1
     return tl.where(wraps, 0, stage + 1), tl.where(wraps, parity ^ 1, parity)
 
 
@@ -110,41 +110,41 @@ def _load_step(
     block: tl.tensor,
     column: tl.tensor,
     step: tl.tensor,
-    form: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     ring = job.ring
-    hopper.expect(ring.filled, stage, (1 + form.panels) * form.m * form.k * form.left.primitive_bitwidth // 8)
+    hopper.expect(ring.filled, stage, (1 + config.panels) * config.m * config.k * config.left.primitive_bitwidth // 8)
     a, _, depth = _pick(job.lefts, step, job.sizes)
-    if form.contracts_rows:
-        memory = hopper.block(ring.lefts, stage, form.k, form.m, form.left)
-        hopper.load(a, depth * form.k, block * form.m, memory, ring.filled, stage)
+    if config.contracts_rows:
+        memory = hopper.block(ring.lefts, stage, config.k, config.m, config.left)
+        hopper.load(a, depth * config.k, block * config.m, memory, ring.filled, stage)
     else:
-        memory = hopper.block(ring.lefts, stage, form.m, form.k, form.left)
-        hopper.load(a, block * form.m, depth * form.k, memory, ring.filled, stage)
-    panels: tl.constexpr = form.panels
+        memory = hopper.block(ring.lefts, stage, config.m, config.k, config.left)
+        hopper.load(a, block * config.m, depth * config.k, memory, ring.filled, stage)
+    panels: tl.constexpr = config.panels
     for index in tl.static_range(panels):
-        panel = column * form.panels + index
-        if form.sums_terms:
+        panel = column * config.panels + index
+        if config.sums_terms:
             b, _, _ = _pick(job.rights, step, job.sizes)
         else:
             b, _, panel = _pick(job.rights, panel, job.sizes)
-        if form.right_transposed:
-            target = hopper.block(ring.rights, stage * form.panels + index, form.m, form.k, form.right)
-            hopper.load(b, panel * form.m, depth * form.k, target, ring.filled, stage)
+        if config.right_transposed:
+            target = hopper.block(ring.rights, stage * config.panels + index, config.m, config.k, config.right)
+            hopper.load(b, panel * config.m, depth * config.k, target, ring.filled, stage)
         else:
-            target = hopper.block(ring.rights, stage * form.panels + index, form.k, form.m, form.right)
-            hopper.load(b, depth * form.k, panel * form.m, target, ring.filled, stage)
+            target = hopper.block(ring.rights, stage * config.panels + index, config.k, config.m, config.right)
+            hopper.load(b, depth * config.k, panel * config.m, target, ring.filled, stage)
 
 
 @triton.jit
-def _load(job: _Job, form: tl.constexpr, hooks: tl.constexpr) -> None:
+def _load(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
     """Claim tiles, and fill a stage for each of their steps. One more stage stays empty, for the epilogue to use."""
     order, sizes, ring = job.order, job.sizes, job.ring
-    step_bytes: tl.constexpr = form.k * form.left.primitive_bitwidth // 8
-    turn = flags.begin(job.ticket)
-    item = flags.claim(turn, TILES_CLAIMED)
+    step_bytes: tl.constexpr = config.k * config.left.primitive_bitwidth // 8
+    warp = flags.begin(job.call)
+    item = flags.claim(warp, TILES_CLAIMED)
     if hooks.await_own is not None:
-        hooks.await_own(turn, job.route, hooks)
+        hooks.await_own(warp, job.params, hooks)
     stage, parity, arrived = 0, 1, 0
     while item < sizes.whole + (order.blocks * sizes.columns - sizes.whole) * sizes.shares:
         tile, share, start, stop = item, item - sizes.whole, 0, sizes.steps
@@ -154,60 +154,60 @@ def _load(job: _Job, form: tl.constexpr, hooks: tl.constexpr) -> None:
         across = sizes.columns // order.abreast
         position, column = tiles.swept(tile // order.abreast, order.blocks, across, order.lead, order.band)
         block, column = tiles.block_at(order, position), column * order.abreast + tile % order.abreast
-        if not form.contracts_rows:
+        if not config.contracts_rows:
             arrived = 0
         for index in range(start, stop):
             step = index
-            if form.contracts_rows:  # every tile needs every row, so the steps follow the order of their arrival
-                block_steps: tl.constexpr = form.m // form.k
-                rows = tiles.block_at(job.route.order, index // block_steps)
+            if config.contracts_rows:  # every tile needs every row, so the steps follow the order of their arrival
+                block_steps: tl.constexpr = config.m // config.k
+                rows = tiles.block_at(job.params.order, index // block_steps)
                 step = rows * block_steps + index % block_steps
                 if index >= arrived:
-                    hooks.await_rows(turn, job.route, rows, rows * 0 + WHOLE_ROW, hooks)
+                    hooks.await_rows(warp, job.params, rows, rows * 0 + WHOLE_ROW, hooks)
                     arrived = (index // block_steps + 1) * block_steps
             elif hooks.await_rows is not None:  # noqa: SIM102 - decided at compile time, unlike the test inside
                 if index >= arrived:
                     arrived = (
-                        hooks.await_rows(turn, job.route, block, (index + 1) * step_bytes - 1, hooks) // step_bytes
+                        hooks.await_rows(warp, job.params, block, (index + 1) * step_bytes - 1, hooks) // step_bytes
                     )
             hopper.wait(ring.emptied, stage, parity)
             if index == start:
                 copies.write_words(ring.notes + 16 * stage, (block, column, stop - start, share))
-            _load_step(job, stage, block, column, step, form)
-            stage, parity = _next_stage(stage, parity, form)
-        item = flags.claim(turn, TILES_CLAIMED)
+            _load_step(job, stage, block, column, step, config)
+            stage, parity = _next_stage(stage, parity, config)
+        item = flags.claim(warp, TILES_CLAIMED)
         hopper.wait(ring.emptied, stage, parity)
         hopper.arrive(ring.filled, stage)
-        stage, parity = _next_stage(stage, parity, form)
+        stage, parity = _next_stage(stage, parity, config)
     hopper.wait(ring.emptied, stage, parity)
     copies.write_words(ring.notes + 16 * stage, (0, 0, 0, 0))  # no steps: the end
     hopper.arrive(ring.filled, stage)
     hopper.wait(ring.prepared, 0, 0)
-    flags.leave(turn, _LEAVERS, hooks.ends_call)
+    flags.leave(warp, _LEAVERS, hooks.ends_call)
 
 
 @triton.jit
-def _step(ring: _Ring, stage: tl.tensor, total: tl.tensor, half: tl.constexpr, form: tl.constexpr) -> tl.tensor:
-    if form.contracts_rows:
-        a = hopper.transposed(hopper.block(ring.lefts, 2 * stage + half, form.k, form.m // 2, form.left))
+def _step(ring: _Ring, stage: tl.tensor, total: tl.tensor, half: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    if config.contracts_rows:
+        a = hopper.transposed(hopper.block(ring.lefts, 2 * stage + half, config.k, config.m // 2, config.left))
     else:
-        a = hopper.block(ring.lefts, 2 * stage + half, form.m // 2, form.k, form.left)
-    if form.right_transposed:
-        b = hopper.transposed(hopper.block(ring.rights, stage, form.panels * form.m, form.k, form.right))
+        a = hopper.block(ring.lefts, 2 * stage + half, config.m // 2, config.k, config.left)
+    if config.right_transposed:
+        b = hopper.transposed(hopper.block(ring.rights, stage, config.panels * config.m, config.k, config.right))
     else:
-        b = hopper.block(ring.rights, stage, form.k, form.panels * form.m, form.right)
-    return hopper.multiply(a, b, total, form.promoted)
+        b = hopper.block(ring.rights, stage, config.k, config.panels * config.m, config.right)
+    return hopper.multiply(a, b, total, config.promoted)
 
 
 @triton.jit
-def _places(job: _Job, results: _Results, row: tl.tensor, column: tl.tensor, form: tl.constexpr) -> tl.tuple:
+def _places(job: _Job, results: _Results, row: tl.tensor, column: tl.tensor, config: tl.constexpr) -> tl.tuple:
     """For each panel of a tile: its product, its first column there, and its scales and biases."""
-    panels: tl.constexpr = form.panels
+    panels: tl.constexpr = config.panels
     places = ()
     for index in tl.static_range(panels):
         c, which, panel = _pick(results.products, column * panels + index, job.sizes)
-        vectors = epilogue.read_vectors(results.extras, row, panel * form.m, which, form.m)
-        places += ((c, panel * form.m, vectors),)  # type: ignore[assignment]
+        vectors = epilogue.read_vectors(results.extras, row, panel * config.m, which, config.m)
+        places += ((c, panel * config.m, vectors),)  # type: ignore[assignment]
     return places
 
 
@@ -220,28 +220,28 @@ def _store(
     row: tl.tensor,
     places: tl.tuple,
     half: tl.constexpr,
-    form: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """Store half a tile through its half of an empty stage, which has room for a chunk, and one more for each panel."""
-    rooms: tl.constexpr = 1 + form.panels
-    per_panel: tl.constexpr = form.m // form.chunk
-    height: tl.constexpr = form.chunk if form.result_transposed else form.m // 2
-    width: tl.constexpr = form.m // 2 if form.result_transposed else form.chunk
+    rooms: tl.constexpr = 1 + config.panels
+    per_panel: tl.constexpr = config.m // config.chunk
+    height: tl.constexpr = config.chunk if config.result_transposed else config.m // 2
+    width: tl.constexpr = config.m // 2 if config.result_transposed else config.chunk
     for index in tl.static_range(len(panels) * per_panel):
         c, start, vectors = places[index // per_panel]
         if index % per_panel == 0:
             panel = epilogue.finished(panels[index // per_panel], vectors, row, start, results.extras)
-            chunks = epilogue.cut(ptx.round_to(panel, form.result), form.chunk)
-        chunk, start = chunks[index % per_panel], start + index % per_panel * form.chunk
+            chunks = epilogue.cut(ptx.round_to(panel, config.result), config.chunk)
+        chunk, start = chunks[index % per_panel], start + index % per_panel * config.chunk
         if index % rooms == 0:
-            memory = hopper.block(job.ring.lefts, 2 * stage + half, height, width, form.result)
+            memory = hopper.block(job.ring.lefts, 2 * stage + half, height, width, config.result)
         else:
-            room = (2 * stage + half) * form.panels + index % rooms - 1
-            memory = hopper.block(job.ring.rights, room, height, width, form.result)
+            room = (2 * stage + half) * config.panels + index % rooms - 1
+            memory = hopper.block(job.ring.rights, room, height, width, config.result)
         if index >= rooms:
             hopper.await_reads((rooms - 1) * (1 + len(results.kept)))
             tl.debug_barrier()
-        if form.result_transposed:
+        if config.result_transposed:
             hopper.stage(hopper.transposed(memory), chunk)
             hopper.store(c, start, row, memory)
         else:
@@ -252,88 +252,88 @@ def _store(
 
 
 @triton.jit
-def _hand_over(ring: _Ring, block: tl.tensor, tile: tl.tensor, parity: tl.tensor, form: tl.constexpr) -> tl.tensor:
+def _hand_over(ring: _Ring, block: tl.tensor, tile: tl.tensor, parity: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Tell the warp that publishes of the last tile, once it is in memory."""
     copies.complete_stores(True)
     hopper.wait(ring.noted, 0, parity)
-    copies.write_words(ring.notes + 16 * form.stages, (block, tile, 0, 0))
+    copies.write_words(ring.notes + 16 * config.stages, (block, tile, 0, 0))
     hopper.arrive(ring.stored, 0)
     return parity ^ 1
 
 
 @triton.jit
-def _multiply(job: _Job, results: _Results, half: tl.constexpr, form: tl.constexpr, hooks: tl.constexpr) -> None:
+def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.constexpr, hooks: tl.constexpr) -> None:
     ring = job.ring
     if hooks.prepare is not None:
-        hooks.prepare(flags.begin(job.ticket), job.route, hooks)
+        hooks.prepare(flags.begin(job.call), job.params, hooks)
     hopper.arrive(ring.prepared, 0)
     stage, parity, used, last_block, last_tile, note_parity = 0, 0, -1, -1, 0, 1
     hopper.wait(ring.filled, stage, parity)
     block, column, steps, share = copies.read_words(ring.notes)
     while steps > 0:
-        row = block * form.m + half * (form.m // 2)
+        row = block * config.m + half * (config.m // 2)
         places, total = (
-            _places(job, results, row, column, form),
-            hopper.zeros(form.m // 2, form.panels * form.m, form.k),
+            _places(job, results, row, column, config),
+            hopper.zeros(config.m // 2, config.panels * config.m, config.k),
         )
         for index in range(steps):
             hopper.wait(ring.filled, stage, parity)
-            total = _step(ring, stage, total, half, form)
+            total = _step(ring, stage, total, half, config)
             hopper.await_reads(0)
             hopper.arrive(ring.emptied, tl.maximum(used, 0), used >= 0)
             if hooks.publish is not None:  # noqa: SIM102
                 # The last tile's stores complete while the tensor cores have work.
                 if (index == tl.minimum(2, steps - 1)) & (last_block >= 0):
-                    note_parity = _hand_over(ring, last_block, last_tile, note_parity, form)
+                    note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
             used = stage
-            stage, parity = _next_stage(stage, parity, form)
-        panels = epilogue.cut(hopper.await_products(total), form.m)
+            stage, parity = _next_stage(stage, parity, config)
+        panels = epilogue.cut(hopper.await_products(total), config.m)
         hopper.arrive(ring.emptied, used)
         hopper.wait(ring.filled, stage, parity)
         if len(results.scratch) == 0:
-            _store(job, results, stage, panels, row, places, half, form)
+            _store(job, results, stage, panels, row, places, half, config)
         else:
             is_whole = share < 0
             if share >= 0:
-                counters = (job.ticket.state + SHARES_DONE).to(tl.pointer_type(tl.int32))
+                counters = (job.call.state + SHARES_DONE).to(tl.pointer_type(tl.int32))
                 panels, is_whole = epilogue.join_shares(
                     panels, results.scratch[0], counters, share, job.sizes.shares, half
                 )
             if is_whole:
-                _store(job, results, stage, panels, row, places, half, form)
+                _store(job, results, stage, panels, row, places, half, config)
         used, last_block, last_tile = stage, block, share + job.sizes.whole
-        stage, parity = _next_stage(stage, parity, form)
+        stage, parity = _next_stage(stage, parity, config)
         hopper.wait(ring.filled, stage, parity)
         block, column, steps, share = copies.read_words(ring.notes + 16 * stage)
     if hooks.publish is not None:
         if last_block >= 0:
-            note_parity = _hand_over(ring, last_block, last_tile, note_parity, form)
-        _hand_over(ring, -1, 0, note_parity, form)
+            note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
+        _hand_over(ring, -1, 0, note_parity, config)
     hopper.await_reads(0)  # shared memory goes with the program
 
 
 @triton.jit
-def _publish(job: _Job, form: tl.constexpr, hooks: tl.constexpr) -> None:
-    ring, turn = job.ring, flags.begin(job.ticket)
+def _publish(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
+    ring, warp = job.ring, flags.begin(job.call)
     if hooks.publish is not None:
         block, parity = 0, 0
         while block >= 0:
             hopper.wait(ring.stored, 0, parity)
-            block, tile, _, _ = copies.read_words(ring.notes + 16 * form.stages)
+            block, tile, _, _ = copies.read_words(ring.notes + 16 * config.stages)
             hopper.arrive(ring.noted, 0)
             if block >= 0:
-                hooks.publish(turn, job.route, block, tile, hooks)
+                hooks.publish(warp, job.params, block, tile, hooks)
             parity ^= 1
-    flags.leave(turn, _LEAVERS, hooks.ends_call)
+    flags.leave(warp, _LEAVERS, hooks.ends_call)
 
 
 @triton.jit
-def _move(job: _Job, form: tl.constexpr, hooks: tl.constexpr) -> None:
-    turn = flags.begin(job.ticket)
+def _move(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
+    warp = flags.begin(job.call)
     if hooks.move is not None:
         mover = ptx.warp() % MOVERS
-        hooks.move(turn, job.route, job.ring.buffers + mover * hooks.buffer_bytes, mover, hooks)
-    flags.leave(turn, _LEAVERS, hooks.ends_call)
+        hooks.move(warp, job.params, job.ring.buffers + mover * hooks.buffer_bytes, mover, hooks)
+    flags.leave(warp, _LEAVERS, hooks.ends_call)
 
 
 @triton.jit
@@ -345,15 +345,15 @@ def _present(first: tl.tensor | None, second: tl.tensor | None = None, third: tl
 
 
 @triton.jit
-def _run_roles(job: _Job, results: _Results, form: tl.constexpr, hooks: tl.constexpr) -> None:
+def _run_roles(job: _Job, results: _Results, config: tl.constexpr, hooks: tl.constexpr) -> None:
     # The warps and registers are for the roles after the first. 128 x (192 + 192 + 120) are all that there are.
     hopper.specialize(
         [
-            (_multiply, (job, results, 0, form, hooks)),
-            (_multiply, (job, results, 1, form, hooks)),
-            (_move, (job, form, hooks)),
-            (_load, (job, form, hooks)),
-            (_publish, (job, form, hooks)),
+            (_multiply, (job, results, 0, config, hooks)),
+            (_multiply, (job, results, 1, config, hooks)),
+            (_move, (job, config, hooks)),
+            (_load, (job, config, hooks)),
+            (_publish, (job, config, hooks)),
         ],
         [4, MOVERS, 1, 1],
         [192, 120, 120, 120],
@@ -374,28 +374,28 @@ def matmul(
     kept: Descriptor | None,
     scratch: tl.tensor | None,
     extras: Extras,
-    ticket: Ticket,
-    route: tl.tuple,
+    call: CallInfo,
+    params: tl.tuple,
     order: Order,
     sizes: Sizes,
-    form: tl.constexpr,
+    config: tl.constexpr,
     hooks: tl.constexpr,
 ) -> None:
-    """`c_i = a @ b_i`, or `c = sum(a_i @ b_i)` with a copy in `kept`. `route` and `hooks` are the transport."""
-    buffers = copies.reserve(MOVERS * hooks.buffer_bytes + 16 * (form.stages + 1))
+    """`c_i = a @ b_i`, or `c = sum(a_i @ b_i)` with a copy in `kept`. `params` and `hooks` are the transport."""
+    buffers = copies.reserve(MOVERS * hooks.buffer_bytes + 16 * (config.stages + 1))
     ring = _Ring(
-        hopper.new_blocks(form.stages, form.m, form.k, form.left),
-        hopper.new_blocks(form.stages * form.panels, form.m, form.k, form.right),
-        hopper.new_barriers(form.stages, 1),
-        hopper.new_barriers(form.stages, 2),
+        hopper.new_blocks(config.stages, config.m, config.k, config.left),
+        hopper.new_blocks(config.stages * config.panels, config.m, config.k, config.right),
+        hopper.new_barriers(config.stages, 1),
+        hopper.new_barriers(config.stages, 2),
         hopper.new_barriers(1, 2),
         hopper.new_barriers(1, 2),
         hopper.new_barriers(1, 1),
         buffers,
         buffers + MOVERS * hooks.buffer_bytes,
     )
-    job = _Job(ticket, route, order, sizes, _present(a0, a1, a2), _present(b0, b1, b2), ring)
+    job = _Job(call, params, order, sizes, _present(a0, a1, a2), _present(b0, b1, b2), ring)
     results = _Results(_present(c0, c1, c2), _present(kept), _present(scratch), extras)
     ptx.await_previous_kernel(True)
     ptx.start_next_kernel(True)
-    _run_roles(job, results, form, hooks)
+    _run_roles(job, results, config, hooks)

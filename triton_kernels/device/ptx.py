@@ -13,6 +13,12 @@ from .state import MAX_RANKS
 
 
 @triton.jit
+def asm(code: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple, dtype: tl.constexpr = tl.int32) -> tl.tensor:
+    """PTX that the compiler must neither move nor drop."""
+    return tl.inline_asm_elementwise(code, constraints, operands, dtype=dtype, is_pure=False, pack=1)
+
+
+@triton.jit
 def lane() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], dtype=tl.int32, is_pure=True, pack=1)
 
@@ -21,13 +27,13 @@ def lane() -> tl.tensor:
 def warp() -> tl.tensor:
     """The warp's number in its program. Warps with the same role have consecutive numbers."""
     code: tl.constexpr = "mov.u32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
-    return tl.inline_asm_elementwise(code, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+    return asm(code, "=r", ())
 
 
 @triton.jit
 def from_lane(address: tl.tensor, source: tl.tensor) -> tl.tensor:
     """The 64 bits that lane `source` holds."""
-    return tl.inline_asm_elementwise(
+    return asm(
         """{
         .reg .b32 low, high;
         mov.b64 {low, high}, $1;
@@ -36,10 +42,8 @@ def from_lane(address: tl.tensor, source: tl.tensor) -> tl.tensor:
         mov.b64 $0, {low, high};
         }""",
         "=l,l,r",
-        [address, source],
-        dtype=tl.int64,
-        is_pure=False,
-        pack=1,
+        (address, source),
+        tl.int64,
     )
 
 
@@ -54,7 +58,7 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor, record
     both devices, so only there does an acquire pair with its release. The flags are in this device's memory, so
     polling does not load the link.
     """
-    return tl.inline_asm_elementwise(
+    return asm(
         """{
         .reg .pred p, late;
         .reg .b64 seen, ahead, start, waited, lost;
@@ -83,17 +87,15 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor, record
         mov.b64 $0, seen;
         }""",
         "=l,l,l,l,l,r,~{memory}",
-        [flags, least, timeout_ns, record, MAX_RANKS + lane() % MAX_RANKS],
-        dtype=tl.int64,
-        is_pure=False,
-        pack=1,
+        (flags, least, timeout_ns, record, MAX_RANKS + lane() % MAX_RANKS),
+        tl.int64,
     )
 
 
 @triton.jit
 def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
     """One look of `spin_until`: whether every lane's flag has reached `least`."""
-    reached = tl.inline_asm_elementwise(
+    reached = asm(
         """{
         .reg .pred p;
         .reg .b64 seen;
@@ -105,10 +107,7 @@ def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
         selp.b32 $0, 1, 0, p;
         }""",
         "=r,l,l,~{memory}",
-        [flags, least],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (flags, least),
     )
     return reached != 0
 
@@ -117,7 +116,7 @@ def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
 def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.tensor) -> None:
     """Leave `code` in the host's words, whose address is at `record`, and kill the context: no result can be read."""
     # A quarter of a second lets the host print the cause first: NCCL's watchdog aborts a process whose context is dead.
-    tl.inline_asm_elementwise(
+    asm(
         """{
         .reg .pred p;
         .reg .b64 word, start;
@@ -139,10 +138,7 @@ def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.t
         FINE:
         }""",
         "=&r,r,l,r,l,~{memory}",
-        [failed.to(tl.int32), record, lane, code.to(tl.int64)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (failed.to(tl.int32), record, lane, code.to(tl.int64)),
     )
 
 
@@ -152,7 +148,7 @@ def release(flags: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
     It is a plain store because PCIe peers need not support atomics.
     """
-    tl.inline_asm_elementwise(
+    asm(
         """{
         .reg .pred p;
         bar.warp.sync -1;
@@ -160,10 +156,7 @@ def release(flags: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
         @p st.release.sys.global.b64 [$1], $2;
         } // $0""",
         "=r,l,l,r,~{memory}",
-        [flags, value, mask.to(tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (flags, value, mask.to(tl.int32)),
     )
 
 
@@ -171,7 +164,7 @@ def release(flags: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 def echo(sent: tl.tensor, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, awaited: tl.constexpr) -> None:
     """Repeat in `flags` what was just released to `sent`. If it is `awaited`, only once it can be read from there."""
     read: tl.constexpr = "@p ld.relaxed.sys.global.b64 word, [$1];" if awaited else ""
-    tl.inline_asm_elementwise(
+    asm(
         """{
         .reg .pred p;
         .reg .b64 word;
@@ -183,17 +176,14 @@ def echo(sent: tl.tensor, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, a
         @p st.relaxed.sys.global.b64 [$2], word;
         } // $0""",
         "=r,l,l,l,r,~{memory}",
-        [sent, flags, value, mask.to(tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (sent, flags, value, mask.to(tl.int32)),
     )
 
 
 @triton.jit
 def add(counter: tl.tensor, amount: tl.tensor, semantics: tl.constexpr) -> tl.tensor:
     """Add to a 32-bit counter once for the warp, and tell every lane what it held. All users are on this device."""
-    return tl.inline_asm_elementwise(
+    return asm(
         """{
         .reg .pred p;
         .reg .b32 lane, old;
@@ -208,10 +198,7 @@ def add(counter: tl.tensor, amount: tl.tensor, semantics: tl.constexpr) -> tl.te
         shfl.sync.idx.b32 $0, old, 0, 31, -1;
         }""",
         "=r,l,r,~{memory}",
-        [counter, amount],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (counter, amount),
     )
 
 
@@ -221,7 +208,7 @@ def count(counter: tl.tensor, scope: tl.constexpr) -> None:
 
     `scope` is "gpu" for a kernel to read them, and "sys" for the copy engine, which is no thread of the GPU.
     """
-    tl.inline_asm_elementwise(
+    asm(
         """{
         .reg .pred p;
         mov.u32 $0, %laneid;
@@ -232,17 +219,14 @@ def count(counter: tl.tensor, scope: tl.constexpr) -> None:
         + """.global.add.u32 [$1], 1;
         }""",
         "=&r,l,~{memory}",
-        [counter],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (counter,),
     )
 
 
 @triton.jit
 def tally(word: tl.tensor, amount: tl.tensor) -> None:
     """Add every lane's amount to a word that only the host reads."""
-    tl.inline_asm_elementwise(
+    asm(
         """{
         .reg .pred p;
         .reg .b64 total;
@@ -253,10 +237,7 @@ def tally(word: tl.tensor, amount: tl.tensor) -> None:
         @p red.relaxed.gpu.global.add.u64 [$1], total;
         }""",
         "=&r,l,r,~{memory}",
-        [word, amount],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (word, amount),
     )
 
 
@@ -269,7 +250,7 @@ def await_counts(counters: tl.tensor, counts: tl.tensor, last: tl.tensor, scope:
 
     No deadline is needed: copies wait for no peer, and the warps have one, whose trap ends the kernel.
     """
-    return tl.inline_asm_elementwise(
+    return asm(
         """{
         .reg .pred p;
         .reg .b32 seen;
@@ -289,10 +270,7 @@ def await_counts(counters: tl.tensor, counts: tl.tensor, last: tl.tensor, scope:
         bar.warp.sync -1;
         }""",
         "=&r,l,r,r,~{memory}",
-        [counters, counts, last],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (counters, counts, last),
     )
 
 
@@ -302,7 +280,7 @@ def await_either(counters: tl.tensor, counts: tl.tensor, waits: tl.tensor) -> tu
 
     If it `waits`, it looks again until one does. Warps of this kernel raise the counters, as for `await_counts`.
     """
-    return tl.inline_asm_elementwise(
+    return asm(
         """{
         .reg .pred p;
         .reg .b32 seen, short;
@@ -326,10 +304,8 @@ def await_either(counters: tl.tensor, counts: tl.tensor, waits: tl.tensor) -> tu
         min.u32 $1, seen, 16;
         }""",
         "=&r,=&r,l,r,r,~{memory}",
-        [counters, counts, waits.to(tl.int32)],
-        dtype=(tl.int32, tl.int32),
-        is_pure=False,
-        pack=1,
+        (counters, counts, waits.to(tl.int32)),
+        (tl.int32, tl.int32),
     )
 
 
@@ -339,7 +315,7 @@ def store_pair(addresses: tl.tensor, mask: tl.tensor, low: tl.tensor, high: tl.t
 
     That is enough for words that carry their own flags, since they publish no other memory.
     """
-    tl.inline_asm_elementwise(
+    asm(
         """{
         .reg .pred p;
         mov.b32 $0, 0;
@@ -347,17 +323,14 @@ def store_pair(addresses: tl.tensor, mask: tl.tensor, low: tl.tensor, high: tl.t
         @p st.relaxed.sys.global.v2.b64 [$1], {$3, $4};
         }""",
         "=&r,l,r,l,l,~{memory}",
-        [addresses, mask.to(tl.int32), low, high],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
+        (addresses, mask.to(tl.int32), low, high),
     )
 
 
 @triton.jit
 def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The counterpart of `store_pair`. It is never served from L1, so polling sees a peer's store."""
-    return tl.inline_asm_elementwise(
+    return asm(
         """{
         .reg .pred p;
         mov.b64 $0, $4;
@@ -366,10 +339,8 @@ def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[
         @p ld.relaxed.sys.global.v2.b64 {$0, $1}, [$2];
         }""",
         "=&l,=&l,l,r,l,~{memory}",
-        [addresses, mask.to(tl.int32), other],
-        dtype=(tl.int64, tl.int64),
-        is_pure=False,
-        pack=1,
+        (addresses, mask.to(tl.int32), other),
+        (tl.int64, tl.int64),
     )
 
 
@@ -377,13 +348,13 @@ def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[
 def pause(like: tl.tensor) -> tl.tensor:
     """Give way for a moment, and return each lane's time in nanoseconds."""
     code: tl.constexpr = "nanosleep.u32 20; mov.u64 $0, %globaltimer; // $1"
-    return tl.inline_asm_elementwise(code, "=l,l", [like], dtype=tl.int64, is_pure=False, pack=1)
+    return asm(code, "=l,l", (like,), tl.int64)
 
 
 @triton.jit
 def on_hopper(instruction: tl.constexpr, hopper: tl.constexpr) -> None:
     if hopper:
-        tl.inline_asm_elementwise(instruction + " // $0", "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1)
+        asm(instruction + " // $0", "=r,~{memory}", ())
 
 
 @triton.jit

@@ -4,9 +4,10 @@ A rank's *state* is private. Its workspace, which peers address, holds one *slot
 rank, written only by that rank. A mailbox's flags hold the epoch of the call that wrote them, so none is ever reset.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -82,7 +83,7 @@ class Call(NamedTuple):
     signature: int
     timeout_ns: int
     stream: int
-    graphs: dict[Any, Any] | None = None  # the workspace's, for `replay`; none on a CPU or within a capture
+    engine_bytes: float = math.inf  # the smallest message that the copy engine moves, in place of bulk copies
 
     def address(self, word: int) -> int:
         return self.state.data_ptr() + 8 * word

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 
 from ..device.state import Call
-from ..launch import Chip, Launch, operands, replay, tuning
+from ..launch import Chip, Launch, operands, tuning
 from ..launch.products import Epilogue, multiply
-from ..launch.steps import Step
+from ..launch.steps import Step, run_call
 from ..launch.tuning import Tile
 from ..transports import Transport
 from . import gather, matmul
@@ -51,5 +51,5 @@ def all_gather_contract(
     gathered = operands.empty_matrix(outer * call.ranks * inner, k, shard)
     products = [operands.empty_matrix(*((n, k) if weight_first else (k, n)), shard) for n in widths]
     tile = tuning.choose_tile(chip, shard.itemsize, k, widths)
-    replay.run(plan, chip, call, tile, outer, rows, weights, weight_first, gathered, products)
+    run_call(call, plan(chip, call, tile, outer, rows, weights, weight_first, gathered, products))
     return gathered, [product.contiguous() for product in products]

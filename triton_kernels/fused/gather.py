@@ -1,15 +1,14 @@
 """The launcher of all-gather and matmul."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from ..device.state import BLOCK_WORDS, Call, Need
-from ..launch import Chip, Launch, ceil_div, chip_of, operands, replay, tuning
+from ..launch import Chip, Launch, ceil_div, chip_of, operands, tuning
 from ..launch.operands import MAX_OPERANDS
 from ..launch.products import Epilogue, multiply
-from ..launch.steps import Branch, Step
+from ..launch.steps import Branch, Step, run_call
 from ..launch.tuning import Tile
 from ..transports import Transport, shards
 from . import matmul
@@ -17,7 +16,6 @@ from . import matmul
 _LEAST_BLOCK_ROWS = 32
 
 
-@functools.lru_cache(maxsize=4096)
 def requirements(shape: torch.Size, dtype: torch.dtype, ranks: int) -> Need:
     """Of a shard. They depend on no weight, so all ranks get the same."""
     outer, inner, k = shape
@@ -33,7 +31,7 @@ def usable_chip(call: Call, shard: torch.Tensor) -> Chip:
     driver's copies, it must leave them one.
     """
     chip = chip_of(shard.device)
-    if tuning.uses_copy_engine(chip, call.fast_link, shard.nbytes // len(shard)):
+    if shard.nbytes // len(shard) >= call.engine_bytes:
         return chip._replace(multiprocessors=chip.multiprocessors - 1)
     return chip
 
@@ -52,7 +50,7 @@ def gathering(
     inner, k = shard.shape[0] // outer, shard.shape[1]
     sizes = shards.Shards(outer, call.ranks, inner, operands.row_vectors(k, shard.dtype) * 16)
     arguments = (chip, call, sizes, shard.data_ptr(), gathered.data_ptr(), band)
-    if not tuning.uses_copy_engine(chip, call.fast_link, inner * k * shard.itemsize):
+    if inner * k * shard.itemsize < call.engine_bytes:
         transport = shards.in_bulk(*arguments)
         return [beside(transport) if beside else transport.alone(chip, call)]
     offer, follow = shards.by_engine(*arguments)
@@ -99,11 +97,11 @@ def _fusable(chip: Chip, shard: torch.Tensor, weights: Sequence[torch.Tensor], e
 
 
 def _tiling(
-    chip: Chip, fast_link: bool, shape: tuple[int, ...], widths: tuple[int, ...], itemsize: int, promoted: bool
+    chip: Chip, call: Call, shape: tuple[int, ...], widths: tuple[int, ...], itemsize: int, promoted: bool
 ) -> tuple[Tile, int]:
     """The tile, and how many numbers its shares need."""
     m, inner, k = shape
-    if tuning.awaits_the_link(chip, fast_link, inner * k * itemsize, itemsize, sum(widths)):
+    if tuning.awaits_the_link(call.fast_link, inner * k * itemsize >= call.engine_bytes, itemsize, sum(widths)):
         tile = tuning.choose_tile(chip, itemsize, inner, widths, promoted)
     else:
         tile = tuning.choose_tile(chip, itemsize, m, widths, promoted, k)
@@ -126,8 +124,8 @@ def all_gather_matmul(
     gathered = operands.empty_matrix(m, k, shard)
     products = [operands.empty_matrix(m, width, shard, epilogues[0].dtype) for width in widths]
     promoted = count > 0 and operands.is_promoted(shard.dtype, epilogues[0])
-    tile, shared = _tiling(chip, call.fast_link, (m, inner, k), widths, shard.itemsize, promoted)
+    tile, shared = _tiling(chip, call, (m, inner, k), widths, shard.itemsize, promoted)
     scratch = shard.new_empty(shared, dtype=torch.float32) if shared else None
-    replay.run(plan, chip, call, tile, outer, rows, gathered, weights[:count], epilogues[:count], products, scratch)
+    run_call(call, plan(chip, call, tile, outer, rows, gathered, weights[:count], epilogues[:count], products, scratch))
     rest = [multiply([(gathered, weights[index])], epilogues[index]) for index in range(count, len(weights))]
     return gathered, [product.contiguous() for product in products] + rest

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..device.epilogue import Extras
-from ..device.matmul import Form, Sizes, matmul
+from ..device.matmul import Config, Sizes, matmul
 from ..device.state import Call
 from ..device.tiles import Order, in_sequence
 from ..launch import TRITON_DTYPES, Aligned, Build, Chip, Launch, ceil_div, describe, operands, tuning
@@ -46,7 +46,7 @@ def _launch(
     ]
     dtypes = [TRITON_DTYPES[matrix.dtype] for matrix in (lefts[0].base, weights[0], results[0])]
     layout = (sums_terms, contracts_rows, right_transposed, result_transposed)
-    form = Form(tile.m, tile.panels, tile.k, tile.stages, chunk, *dtypes, *layout, promoted)  # type: ignore[call-arg,arg-type]
+    config = Config(tile.m, tile.panels, tile.k, tile.stages, chunk, *dtypes, *layout, promoted)  # type: ignore[call-arg,arg-type]
     items = sizes.whole + (order.blocks * sizes.columns - sizes.whole) * sizes.shares
     return Launch(
         matmul,
@@ -57,12 +57,12 @@ def _launch(
             *stored,
             scratch,
             extras[0],
-            transport.ticket(call),
-            transport.route,
+            transport.call_info(call),
+            transport.params,
             order,
             sizes,
         ),
-        (form, transport.hooks),
+        (config, transport.hooks),
         Build(num_warps=4, num_stages=1, maxnreg=168, launch_pdl=transport.hooks.move is not None),
         (len(weights), kept is None, scratch is None, *extras[1]),
     )
@@ -97,7 +97,7 @@ def side_by_side(
     whole, shares, *_ = tuning.schedule(chip, tile, m, widths, k)
     second_from, third_from, _ = operands.block_ends(widths, tile.m)
     sizes = Sizes(tile.columns(widths), ceil_div(k, tile.k), second_from, third_from, whole, shares)
-    left, order = describe(gathered, tile.m, tile.k), transport.route.order  # type: ignore[attr-defined]
+    left, order = describe(gathered, tile.m, tile.k), transport.params.order  # type: ignore[attr-defined]
     return _launch(
         *(chip, tile, call, transport, [left], weights, products, order, sizes, _extras(epilogues, m, widths)),
         scratch=scratch,
@@ -140,7 +140,7 @@ def summed(
     kept: torch.Tensor | None,
 ) -> Launch:
     """`sum(a @ b)` over up to three terms, in one accumulator."""
-    (m, n), weights, order = product.shape, [b for _, b in terms], transport.route.order  # type: ignore[attr-defined]
+    (m, n), weights, order = product.shape, [b for _, b in terms], transport.params.order  # type: ignore[attr-defined]
     second_from, third_from, steps = operands.block_ends(tuple([weight.shape[0] for weight in weights]), tile.k)
     columns = ceil_div(n, tile.n * order.abreast) * order.abreast
     sizes = Sizes(columns, steps, second_from, third_from, order.blocks * columns, 1)

@@ -5,7 +5,6 @@ copies, a rank *pulls* its rows from every slot. The copy engine *pushes* them t
 matmul finishes them in a private buffer, and a last kernel sums.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,16 +13,15 @@ import torch
 
 from ..device.state import Call, Need
 from ..device.tiles import in_sequence
-from ..launch import Chip, ceil_div, chip_of, operands, replay, tuning
+from ..launch import Chip, ceil_div, chip_of, operands, tuning
 from ..launch.products import Epilogue, Terms, multiply, suits_cublas
-from ..launch.steps import Await, Branch, Copy, Multiply, Step
+from ..launch.steps import Await, Branch, Copy, Multiply, Step, run_call
 from ..launch.tuning import Tile
 from ..transports import engine, partials
 from ..transports.partials import Partials
 from . import matmul
 from .product import Product, pulled
 
-_SLOT_BYTES = 64 << 20
 _LONG_TRANSFER = 16 << 20  # bytes that take PCIe as long as the host takes for a call that it cannot replay
 _LEAST_COLUMNS = 2048  # each slice reads the left operands again
 
@@ -37,6 +35,7 @@ class Problem(NamedTuple):
     n: int
     dtype: torch.dtype
     average: bool
+    most_bytes: float | None = None  # of a slice, if the user has set a bound
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -50,16 +49,14 @@ class Problem(NamedTuple):
     def vectors(self) -> int:
         return operands.row_vectors(self.n, self.dtype)
 
-    @functools.lru_cache(maxsize=4096)  # noqa: B019 - a problem is a few numbers
     def slices(self) -> list["Problem"]:
-        """A workspace stays allocated all through a step, so a large product goes through it some columns at a time."""
-        count = max(min(ceil_div(self.m * self.vectors * 16, _SLOT_BYTES), self.n // _LEAST_COLUMNS), 1)
-        if count == 1:
-            return [self]
+        """A large product goes through the workspace some columns at a time."""
+        column_bytes = self.m * self.dtype.itemsize
+        most = self.most_bytes or max(tuning.SLICE_BYTES, _LEAST_COLUMNS * column_bytes)
+        count = 1 if self.n * column_bytes <= most else ceil_div(self.n, max(int(most) // column_bytes // 256, 1) * 256)
         width = ceil_div(self.n, count * 256) * 256
         return [self._replace(n=min(width, self.n - start)) for start in range(0, self.n, width)]
 
-    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def requirements(self, chip: Chip) -> Need:
         m, n = self.m, (widest := self.slices()[0]).n
         return Need(m * widest.vectors * 16, partials.counters_needed(chip, m, n), max(m, n))
@@ -129,11 +126,11 @@ def plan_push(
     product: Product,
     partial: torch.Tensor,
     out: torch.Tensor,
-    riders: Sequence[Multiply] = (),
+    independent: Sequence[Multiply] = (),
 ) -> list[Step]:
     """Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here.
 
-    The `riders` run after the product, while the copy engine is still sending it.
+    The `independent` matmuls run after the product, while the copy engine is still sending it.
     """
     total = partials.in_bulk(chip, call.rank, problem.partials("sum_pushed"), 0, out, partial.data_ptr())
     total = total._replace(counted_words=engine.COUNTERS // 2)
@@ -150,29 +147,29 @@ def plan_push(
             sending = list(_push_chunks(chip, call, problem, product, partial))
         else:
             sending = list(_push_tiles(chip, call, tile, problem, product.fitted(), partial))
-    return [*sending, *riders, Branch.JOIN, total.alone(chip, call)]
+    return [*sending, *independent, Branch.JOIN, total.alone(chip, call)]
 
 
 def _reduce(
-    chip: Chip, call: Call, problem: Problem, product: Product, out: torch.Tensor, riders: list[Multiply]
+    chip: Chip, call: Call, problem: Problem, product: Product, out: torch.Tensor, independent: list[Multiply]
 ) -> None:
     message_bytes = problem.inner * problem.vectors * 16
-    if tuning.uses_copy_engine(chip, call.fast_link, message_bytes):
+    if message_bytes >= call.engine_bytes:
         partial = operands.empty_matrix(problem.m, problem.n, out)
         is_long = message_bytes * problem.outer * (problem.ranks - 1) >= _LONG_TRANSFER
-        inside, riders = (riders, []) if is_long else ([], riders)
-        replay.run(plan_push, chip, call, problem, product, partial, out, inside)
+        inside, independent = (independent, []) if is_long else ([], independent)
+        run_call(call, plan_push(chip, call, problem, product, partial, out, inside))
     else:
-        replay.run(plan_pull, chip, call, problem, product, out)
-    for rider in riders:
-        multiply(*rider)
+        run_call(call, plan_pull(chip, call, problem, product, out))
+    for other in independent:
+        multiply(*other)
 
 
-def _shared_out(riders: Sequence[Multiply], count: int) -> list[list[Multiply]]:
+def _shared_out(independent: Sequence[Multiply], count: int) -> list[list[Multiply]]:
     """In `count` lists of about equal work."""
     shares: list[list[Multiply]] = [[] for _ in range(count)]
-    for rider in sorted(riders, key=lambda rider: -rider.work):
-        min(shares, key=lambda share: sum(each.work for each in share)).append(rider)
+    for other in sorted(independent, key=lambda other: -other.work):
+        min(shares, key=lambda share: sum(each.work for each in share)).append(other)
     return shares
 
 
@@ -183,21 +180,21 @@ def matmul_reduce_scatter(
     epilogue: Epilogue,
     keep: bool,
     serial: bool = False,
-    riders: Sequence[Multiply] = (),
+    independent: Sequence[Multiply] = (),
 ) -> list[torch.Tensor]:
     """This rank's rows of the sum of all ranks' products, then its own product if `keep`. Nothing may be empty.
 
-    It also does the `riders`, which are matmuls that neither need its results nor are needed for them.
+    It also runs the `independent` matmuls, which neither need its results nor are needed for them.
     """
     like = terms[0][0]
     chip = chip_of(like.device)
     out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like, problem.dtype)
     kept = operands.empty_matrix(problem.m, problem.n, out) if keep else None
     if len(slices := problem.slices()) == 1:
-        _reduce(chip, call, problem, Product(terms, epilogue, kept, serial), out, list(riders))
+        _reduce(chip, call, problem, Product(terms, epilogue, kept, serial), out, list(independent))
     else:
         product, start = Product(terms, epilogue, kept, serial).fitted(), 0
-        for part, share in zip(slices, _shared_out(riders, len(slices)), strict=True):
+        for part, share in zip(slices, _shared_out(independent, len(slices)), strict=True):
             stop = start + part.n
             _reduce(chip, call, part, product.columns(start, stop), out[:, start:stop], share)
             start = stop

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from cuda.bindings import driver as cu
 
@@ -97,6 +97,8 @@ class Graph:
     A graph takes the device's memory once it is instantiated. So one that `is_one_kernel` only keeps its arguments.
     """
 
+    instantiated: ClassVar[weakref.WeakSet["Graph"]] = weakref.WeakSet()
+
     def __init__(self, stream: int, enqueue: Callable[[], None], is_one_kernel: bool, early: bool) -> None:
         template = _template(stream, enqueue)
         destroy = weakref.finalize(self, cu.cuGraphDestroy, template)
@@ -107,6 +109,7 @@ class Graph:
         else:
             handle = call(cu.cuGraphInstantiate, template, 0)
             destroy()
+            self.instantiated.add(self)
             self._launch = functools.partial(call, cu.cuGraphLaunch, handle)
             # CUDA lets a running graph finish first.
             weakref.finalize(self, cu.cuGraphExecDestroy, handle).atexit = False

@@ -36,6 +36,12 @@ class Epilogue(NamedTuple):
         return Epilogue(dtype, row_scale, column_scale, addend, fast_accumulation)
 
 
+def epilogue_of(tensors: Sequence[torch.Tensor | None], dtype: torch.dtype, fast: bool, index: int = 0) -> Epilogue:
+    """From a row scale, a column scale and an addend for each product, or from nothing."""
+    row_scale, column_scale, addend = tensors[3 * index : 3 * index + 3] or (None, None, None)
+    return Epilogue(dtype, row_scale, column_scale, addend, fast)
+
+
 def suits_cublas(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> bool:
     """Whether cuBLAS computes this product with its scales. For float8, the rules that hold on every chip."""
     dtype, addend = epilogue.dtype, epilogue.addend

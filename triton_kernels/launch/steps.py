@@ -6,7 +6,8 @@ Each step waits only for earlier ones, so they may also run one after another, a
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from triton.compiler import CompiledKernel
 
 from ..device import interpreter
+from ..device.state import SPARE, Call
 from . import Launch, chip_of, driver
 from .products import Epilogue, Terms, multiply
 
@@ -61,6 +63,9 @@ class Branch(Enum):
 
 Step = Launch | Multiply | Keep | Copy | Write | Await | Branch
 
+# While this holds a list, each step that does not go through PyTorch is appended to it as it starts on a GPU.
+trace: ContextVar[list[Any] | None] = ContextVar("trace", default=None)
+
 _loaded: dict[tuple[Any, ...], CompiledKernel] = {}
 
 
@@ -94,6 +99,8 @@ def _run_on_gpu(
     # Load every kernel before any starts: a load can wait for a kernel that is spinning.
     kernels = iter([_load(step, device) for step in steps if type(step) is Launch])
     for step in steps:
+        if (traced := trace.get()) is not None and not isinstance(step, Multiply | Keep):
+            traced.append(step)
         if isinstance(step, Launch):
             # As `kernel[grid](...)`, without the profiler hooks, which cost more than the launch.
             kernel = next(kernels)
@@ -145,6 +152,10 @@ def run(steps: Sequence[Step], device: torch.device, stream: int, spare: int = 0
     else:
         with torch.cuda.device(device.index):
             _run_on_gpu(steps, device, stream, _side_stream(device), spare)
+
+
+def run_call(call: Call, steps: Iterable[Step]) -> None:
+    run(list(steps), call.state.device, call.stream, call.address(SPARE.value))
 
 
 def captured(steps: Sequence[Step], device: torch.device) -> driver.Graph:

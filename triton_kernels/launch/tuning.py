@@ -4,6 +4,7 @@ Kernels that wait cannot be autotuned: each rank would rerun them a different nu
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from . import Chip, ceil_div
@@ -33,6 +34,9 @@ _INTERPRETED = (Tile(32, 64, 16, 3, 1.0), Tile(32, 32, 16, 2, 0.6))
 _JOIN_STEPS, _STEPS_PER_SHARE = 6, 2
 
 LARGE_MESSAGE = 256 << 10  # bytes from one rank to another
+# A workspace stays allocated all through a step, so a larger product goes through it in slices. Each costs a call's
+# latency, and leaves the link idle during its first wave of tiles.
+SLICE_BYTES = 256 << 20
 
 BAND_ROWS = 2048  # in one sweep over the columns, which a wave then covers as a square
 
@@ -138,12 +142,12 @@ def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depth: int)
     return depth >= 4096 and 2 * _count(tile, inner, (n,)) <= chip.multiprocessors
 
 
-def uses_copy_engine(chip: Chip, fast_link: bool, message_bytes: int) -> bool:
-    """Whether the copy engine moves messages of this size, rather than bulk copies from the SMs.
+def engine_bytes(chip: Chip, fast_link: bool) -> float:
+    """The smallest message that the copy engine should move, rather than bulk copies from the SMs.
 
-    Those have the least latency. But the engine gets more through PCIe, and before Hopper there are no bulk copies.
+    Bulk copies have the least latency. But the engine gets more through PCIe, and older chips than Hopper lack them.
     """
-    return message_bytes >= LARGE_MESSAGE and not (fast_link and chip.hopper)
+    return math.inf if fast_link and chip.hopper else LARGE_MESSAGE
 
 
 def _lead(fast_link: bool, itemsize: int, products: int) -> float:
@@ -151,11 +155,11 @@ def _lead(fast_link: bool, itemsize: int, products: int) -> float:
     return 0 if fast_link or itemsize > 2 else _PRODUCTS_ON_PCIE / max(products, 1)
 
 
-def awaits_the_link(chip: Chip, fast_link: bool, message_bytes: int, itemsize: int, width: int) -> bool:
+def awaits_the_link(fast_link: bool, by_engine: bool, itemsize: int, width: int) -> bool:
     """Whether a gather's matmul keeps up in any tile, and so should take the one that ends the last message soonest."""
     if fast_link:
         return width < 0.75 * _PRODUCTS_ON_NVLINK
-    return uses_copy_engine(chip, fast_link, message_bytes) and _lead(False, itemsize, width) > 1.5
+    return by_engine and _lead(False, itemsize, width) > 1.5
 
 
 def signalled(fast_link: bool, itemsize: int, products: int, messages: int) -> list[int]:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..device import copies, flags
-from ..device.flags import Ticket
+from ..device.flags import CallInfo
 from ..device.state import Call
 from ..launch import Build, Chip, Launch
 
@@ -36,7 +36,7 @@ class CompiledIn:
 class Hooks(CompiledIn):
     """What is compiled into a transport. Each hook is a device function of one warp, and any may be absent.
 
-    It takes the warp's `Turn` and the transport's route, then what is listed here, and last these hooks.
+    It takes a `Warp` and the transport's params, then what is listed here, and last these hooks.
     """
 
     hopper: bool
@@ -67,29 +67,29 @@ class Hooks(CompiledIn):
 
 class Transport(NamedTuple):
     hooks: Hooks
-    route: tuple[Any, ...] = ()  # the hooks' sizes and addresses
+    params: tuple[Any, ...] = ()  # the hooks' sizes and addresses
     pieces: int = 1  # how many warps it has work for
     counted_words: int = 0  # of the state's counters, to clear at the end
 
-    def ticket(self, call: Call) -> Ticket:
-        return Ticket(call.state, call.signature, call.timeout_ns, call.rank, int(call.mirrored), self.counted_words)
+    def call_info(self, call: Call) -> CallInfo:
+        return CallInfo(call.state, call.signature, call.timeout_ns, call.rank, int(call.mirrored), self.counted_words)
 
     def alone(self, chip: Chip, call: Call) -> Launch:
         """A kernel that runs the transport with no matmul."""
         programs = min(_WARPS_ALONE * chip.multiprocessors if chip.capability else chip.multiprocessors, self.pieces)
         build = Build(num_warps=1, num_stages=1, maxnreg=None, launch_pdl=False)
-        return Launch(transport_alone, programs, (self.ticket(call), self.route), (self.hooks,), build)
+        return Launch(transport_alone, programs, (self.call_info(call), self.params), (self.hooks,), build)
 
 
 _WARPS_ALONE = 8  # on each SM
 
 
 @triton.jit
-def transport_alone(ticket: Ticket, route: tl.tuple, hooks: tl.constexpr) -> None:
+def transport_alone(call: CallInfo, params: tl.tuple, hooks: tl.constexpr) -> None:
     buffer = copies.reserve(hooks.buffer_bytes)
-    turn = flags.begin(ticket)
+    warp = flags.begin(call)
     if hooks.prepare is not None:
-        hooks.prepare(turn, route, hooks)
+        hooks.prepare(warp, params, hooks)
     if hooks.move is not None:
-        hooks.move(turn, route, buffer, 0, hooks)
-    flags.leave(turn, 1, hooks.ends_call)
+        hooks.move(warp, params, buffer, 0, hooks)
+    flags.leave(warp, 1, hooks.ends_call)

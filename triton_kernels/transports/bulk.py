@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..device import copies, flags, ptx
-from ..device.flags import Turn
+from ..device.flags import Warp
 from ..device.state import RECEIVED
 from ..device.sums import headroom, reduced
 from . import CompiledIn
@@ -22,7 +22,7 @@ from . import CompiledIn
 
 @dataclass(frozen=True, repr=False)
 class Round(CompiledIn):
-    """Each function takes the warp's `Turn` and the route, then what is listed here, and last the transport's hooks."""
+    """Each function takes a `Warp` and the params, then what is listed here, and last the transport's hooks."""
 
     claims: int  # the word of the state that counts the pieces handed out
     locate: Any  # (number of a piece): the `Piece`
@@ -41,17 +41,22 @@ class Piece(NamedTuple):
 
 
 @triton.jit
-def copy(turn: Turn, route: tl.tuple, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
+def copy(warp: Warp, params: tl.tuple, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
     copies.put(buffer, hooks.width, piece.target, piece.size, piece.used, hooks.hopper)
 
 
 @triton.jit
 def add_up(
-    turn: Turn, route: tl.tuple, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr, in_slot_too: tl.constexpr = False
+    warp: Warp,
+    params: tl.tuple,
+    piece: Piece,
+    buffer: tl.tensor,
+    hooks: tl.constexpr,
+    in_slot_too: tl.constexpr = False,
 ) -> None:
     """Sum each row over the ranks, in float32 and in rank order. It may also replace this rank's own term."""
     ranks: tl.constexpr = hooks.ranks
-    offset, factor = ptx.lane() * 16, headroom(route.divisor)
+    offset, factor = ptx.lane() * 16, headroom(params.divisor)
     for row in range(piece.rows):
         start = buffer + row * ranks * hooks.width + offset % hooks.width
         terms, totals = (), ()
@@ -62,12 +67,12 @@ def add_up(
             for peer in tl.static_range(1, ranks):
                 total += factor * terms[peer][index]
             totals += (total,)  # type: ignore[assignment]
-        if route.divisor != 1:
+        if params.divisor != 1:
             averages = ()
             for index in tl.static_range(len(totals)):
-                averages += (reduced(totals[index], route.divisor),)  # type: ignore[assignment]
+                averages += (reduced(totals[index], params.divisor),)  # type: ignore[assignment]
             totals = averages
-        vector, own = copies.as_vector(totals, hooks.dtype), row * ranks + turn.ticket.rank
+        vector, own = copies.as_vector(totals, hooks.dtype), row * ranks + warp.call.rank
         copies.store_vector(ptx.from_lane(piece.target, own) + offset, offset < piece.size, vector)
         if in_slot_too:
             copies.store_vector(ptx.from_lane(piece.source, own) + offset, offset < piece.size, vector)
@@ -94,8 +99,8 @@ def _fetch(piece: Piece, buffer: tl.tensor, way: tl.constexpr, hooks: tl.constex
 
 @triton.jit
 def pull(
-    turn: Turn,
-    route: tl.tuple,
+    warp: Warp,
+    params: tl.tuple,
     buffer: tl.tensor,
     fetched: tl.tensor,
     pieces: tl.tensor,
@@ -107,25 +112,25 @@ def pull(
     The link must not idle, so claiming and looking at flags happen while a fetch is under way. Delivering does not:
     its release would wait for the fetch.
     """
-    index = flags.claim(turn, way.claims)
-    flags.await_announcements(turn)
+    index = flags.claim(warp, way.claims)
+    flags.await_announcements(warp)
     copies.follow_acquires(hooks.hopper)
-    piece, under_way, received = way.locate(turn, route, tl.minimum(index, pieces - 1), hooks), index < 0, 0
+    piece, under_way, received = way.locate(warp, params, tl.minimum(index, pieces - 1), hooks), index < 0, 0
     while index < pieces:
         if not under_way:
             if way.flag is not None:
-                flags.await_progress(turn, way.flag, piece.part + 1)
+                flags.await_progress(warp, way.flag, piece.part + 1)
             _fetch(piece, buffer, way, hooks)
-        index = flags.claim(turn, way.claims)
-        following, under_way = way.locate(turn, route, tl.minimum(index, pieces - 1), hooks), index < pieces
+        index = flags.claim(warp, way.claims)
+        following, under_way = way.locate(warp, params, tl.minimum(index, pieces - 1), hooks), index < pieces
         if way.flag is not None:
-            under_way &= flags.has_progressed(turn, way.flag, following.part + 1)
+            under_way &= flags.has_progressed(warp, way.flag, following.part + 1)
         copies.await_fetch(_barrier(buffer, hooks), fetched, hooks.hopper)
-        way.deliver(turn, route, piece, buffer, hooks)
+        way.deliver(warp, params, piece, buffer, hooks)
         if under_way:
             _fetch(following, buffer, way, hooks)
         received += tl.where(piece.used & piece.remote, piece.size // 16, 0)
         piece, fetched = following, fetched + 1
     copies.complete_stores(hooks.hopper)
-    ptx.tally(turn.ticket.state + RECEIVED, received)
+    ptx.tally(warp.call.state + RECEIVED, received)
     return fetched

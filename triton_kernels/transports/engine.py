@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..device import flags, ptx
-from ..device.flags import Turn
+from ..device.flags import Warp
 from ..device.state import ARRIVED, COMPUTED, Call
 from ..device.tiles import Order
 from ..launch import Chip, Launch
@@ -28,18 +28,18 @@ class _Offer(NamedTuple):
 
 
 @triton.jit
-def _count_tile(turn: Turn, route: _Push, block: tl.tensor, tile: tl.tensor, hooks: tl.constexpr) -> None:
+def _count_tile(warp: Warp, params: _Push, block: tl.tensor, tile: tl.tensor, hooks: tl.constexpr) -> None:
     """A peer sees the copies only once the sum, which the stream starts when they are complete, has announced them."""
-    order = route.order
-    ptx.count(flags.counter(turn, ARRIVED, (block + order.blocks - order.first) % order.blocks // order.band), "sys")
+    order = params.order
+    ptx.count(flags.counter(warp, ARRIVED, (block + order.blocks - order.first) % order.blocks // order.band), "sys")
 
 
 @triton.jit
-def _offer(turn: Turn, route: _Offer, hooks: tl.constexpr) -> None:
-    flags.await_free_slot(turn)
-    flags.announce(turn, route.parts)
-    flags.await_announcements(turn)
-    flags.await_progress(turn, COMPUTED, route.parts)
+def _offer(warp: Warp, params: _Offer, hooks: tl.constexpr) -> None:
+    flags.await_free_slot(warp)
+    flags.announce(warp, params.parts)
+    flags.await_announcements(warp)
+    flags.await_progress(warp, COMPUTED, params.parts)
 
 
 def counting(chip: Chip, order: Order) -> Transport:

@@ -33,22 +33,22 @@ _WAITING = tl.constexpr(1)  # what a look at the packets finds, besides 0 for al
 RUN, RUN_BYTES = tl.constexpr(32), tl.constexpr(512)
 
 
-class Post(NamedTuple):
+class Slots(NamedTuple):
     state: tl.tensor
-    slots: tl.tuple  # the address of each rank's, from where this call's half starts
+    addresses: tl.tuple  # the address of each rank's, from where this call's half starts
     tag: tl.tensor
     timeout_ns: tl.tensor
 
 
 @triton.jit
-def _look(post: Post, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr) -> tl.tuple:
+def _look(slots: Slots, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr) -> tl.tuple:
     """The two words of each peer's packets."""
-    pairs, tag = (), tl.zeros(offsets.shape, tl.int64) + (post.tag.to(tl.int64) << 32)
-    for peer in tl.static_range(len(post.slots)):
+    pairs, tag = (), tl.zeros(offsets.shape, tl.int64) + (slots.tag.to(tl.int64) << 32)
+    for peer in tl.static_range(len(slots.addresses)):
         if peer == rank:
             pairs += ((tag, tag),)  # type: ignore[assignment]
         else:
-            pairs += (ptx.load_pair(post.slots[rank] + offsets + peer * RUN_BYTES, mask, tag),)  # type: ignore[assignment]
+            pairs += (ptx.load_pair(slots.addresses[rank] + offsets + peer * RUN_BYTES, mask, tag),)  # type: ignore[assignment]
     return pairs
 
 
@@ -58,53 +58,56 @@ def _tags(pair: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _await(post: Post, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr) -> tl.tuple:
+def _await(slots: Slots, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr) -> tl.tuple:
     """`_look` until all packets are there, or trap."""
-    pairs, strange = _look(post, offsets, mask, rank), tl.zeros(offsets.shape, tl.int32)
-    for peer in tl.static_range(len(post.slots)):
+    pairs, strange = _look(slots, offsets, mask, rank), tl.zeros(offsets.shape, tl.int32)
+    for peer in tl.static_range(len(slots.addresses)):
         low, high = _tags(pairs[peer])
-        strange |= (low ^ post.tag) | (high ^ post.tag)
+        strange |= (low ^ slots.tag) | (high ^ slots.tag)
     if tl.max(strange) != 0:
         # Threads read the clock at different times, so each reports its own, and all leave the loop together.
         start, trouble = ptx.pause(offsets), tl.full((), _WAITING, tl.int32)
-        lost = _words(tl.load(post.state + RECORD)) + MAX_RANKS + tl.zeros(offsets.shape, tl.int32)
+        lost = _words(tl.load(slots.state + RECORD)) + MAX_RANKS + tl.zeros(offsets.shape, tl.int32)
         while trouble == _WAITING:
             waited, troubles = ptx.pause(offsets) - start, tl.zeros(offsets.shape, tl.int32)
-            pairs = _look(post, offsets, mask, rank)
-            for peer in tl.static_range(len(post.slots)):
+            pairs = _look(slots, offsets, mask, rank)
+            for peer in tl.static_range(len(slots.addresses)):
                 low, high = _tags(pairs[peer])
                 # The host's words cross PCIe, so only a wait of over a millisecond reads them.
-                hopeless = (tl.load(lost + peer, waited > 1000000, 0, volatile=True) != 0) | (waited > post.timeout_ns)
+                hopeless = (tl.load(lost + peer, waited > 1000000, 0, volatile=True) != 0) | (waited > slots.timeout_ns)
                 missing = tl.where(hopeless, ABSENT * MAX_RANKS + peer, _WAITING)
                 found = tl.where((low == 0) | (high == 0), missing, DIFFERENT_CALL * MAX_RANKS + peer)
-                troubles = tl.maximum(troubles, tl.where((low == post.tag) & (high == post.tag), 0, found))
+                troubles = tl.maximum(troubles, tl.where((low == slots.tag) & (high == slots.tag), 0, found))
             trouble = tl.max(troubles)
         lanes = tl.arange(0, MAX_RANKS)
         failed = lanes == tl.where(trouble != 0, trouble % MAX_RANKS, -1)
-        ptx.trap_where(failed, post.state + RECORD, lanes, (post.tag - _PRESENT) * 256 + trouble // MAX_RANKS)
+        ptx.trap_where(failed, slots.state + RECORD, lanes, (slots.tag - _PRESENT) * 256 + trouble // MAX_RANKS)
     return pairs
 
 
 @triton.jit
 def _swap(
-    post: Post, index: tl.tensor, mask: tl.tensor, words: tl.tuple, rank: tl.constexpr, mirrored: tl.constexpr
+    slots: Slots, index: tl.tensor, mask: tl.tensor, words: tl.tuple, rank: tl.constexpr, mirrored: tl.constexpr
 ) -> tl.tuple:
     """Send `words[r]` to each rank `r` as its packets `index`, and return what each has sent."""
     ranks: tl.constexpr = len(words)
-    offsets, tag = (index // RUN).to(tl.int64) * (2 * ranks * RUN_BYTES) + index % RUN * 16, post.tag.to(tl.int64) << 32
+    offsets, tag = (
+        (index // RUN).to(tl.int64) * (2 * ranks * RUN_BYTES) + index % RUN * 16,
+        slots.tag.to(tl.int64) << 32,
+    )
     for distance in tl.static_range(1, ranks):
         sent = words[(rank + distance) % ranks]
         low, high = tag | (sent & 0xFFFFFFFF), tag | (sent >> 32 & 0xFFFFFFFF)
-        ptx.store_pair(post.slots[(rank + distance) % ranks] + offsets + rank * RUN_BYTES, mask, low, high)
+        ptx.store_pair(slots.addresses[(rank + distance) % ranks] + offsets + rank * RUN_BYTES, mask, low, high)
         if mirrored:
-            ptx.store_pair(post.slots[rank] + offsets + (rank + distance) % ranks * RUN_BYTES, mask, low, high)
-    pairs, received, nothing = _await(post, offsets, mask, rank), (), tl.zeros(offsets.shape, tl.int64)
+            ptx.store_pair(slots.addresses[rank] + offsets + (rank + distance) % ranks * RUN_BYTES, mask, low, high)
+    pairs, received, nothing = _await(slots, offsets, mask, rank), (), tl.zeros(offsets.shape, tl.int64)
     for peer in tl.static_range(ranks):
         if peer == rank:
             received += (words[rank],)  # type: ignore[assignment]
         else:
             received += ((pairs[peer][0] & 0xFFFFFFFF) | (pairs[peer][1] << 32),)  # type: ignore[assignment]
-            ptx.store_pair(post.slots[rank] + offsets + peer * RUN_BYTES, mask, nothing, nothing)
+            ptx.store_pair(slots.addresses[rank] + offsets + peer * RUN_BYTES, mask, nothing, nothing)
     return received
 
 
@@ -209,7 +212,7 @@ def exchange_packets(
     A gather's `out` and a scatter's `source` have `ranks` rows for each row of the other. A piece is `span` words long.
     In two shots it has such a part for each rank, which sums that part for all. A norm needs a row to be one piece.
     """
-    addresses, slots = (), ()
+    addresses, halves = (), ()
     for peer in tl.static_range(ranks):
         addresses += (tl.load(state + SLOTS + peer),)  # type: ignore[assignment]
     # Each program adds one, and the first as much more as makes the call add 2**32. So the counter's high half counts
@@ -218,8 +221,8 @@ def exchange_packets(
     ticket = tl.atomic_add(state + TICKETS, tl.where(tl.program_id(0) == 0, rest, 0) + 1, sem="relaxed")
     piece = ticket.to(tl.int32) + tl.where(ticket.to(tl.int32) < 0, tl.num_programs(0), 0)
     for peer in tl.static_range(ranks):
-        slots += (addresses[peer] + (ticket >> 32 & 1) * (ranks * RUN_BYTES),)  # type: ignore[assignment]
-    post = Post(state, slots, signature + _PRESENT, timeout_ns)
+        halves += (addresses[peer] + (ticket >> 32 & 1) * (ranks * RUN_BYTES),)  # type: ignore[assignment]
+    slots = Slots(state, halves, signature + _PRESENT, timeout_ns)
     ptx.await_previous_kernel(hopper)
     ptx.start_next_kernel(hopper)
 
@@ -237,12 +240,12 @@ def exchange_packets(
         weights = _load_parts(weight, columns, mask, words, span, parts)
 
     if way == TWO_SHOT:
-        total = _summed(_swap(post, 2 * piece * span + lanes, mask, sent, rank, mirrored), divisor, dtype)
-        result = _swap(post, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), rank, mirrored)
+        total = _summed(_swap(slots, 2 * piece * span + lanes, mask, sent, rank, mirrored), divisor, dtype)
+        result = _swap(slots, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), rank, mirrored)
     else:
         if way != SCATTER:
             sent = _repeated(sent[0], ranks)  # type: ignore[misc]
-        received = _swap(post, row * words + columns, mask & (columns < words), sent, rank, mirrored)
+        received = _swap(slots, row * words + columns, mask & (columns < words), sent, rank, mirrored)
         result = received if way == GATHER else (_summed(received, divisor, dtype),)
 
     if way == GATHER:

@@ -62,7 +62,6 @@ class Exchange(NamedTuple):
         chunks = ceil_div(self.words, self.parts * (self.widest if whole_rows or self.parts > 1 else _LANES))
         return ceil_div(self.words, self.parts * chunks) if self.parts > 1 or whole_rows else _LANES, chunks
 
-    @functools.lru_cache(maxsize=4096)  # noqa: B019 - an exchange is a few numbers
     def requirements(self) -> Need:
         span, chunks = self.cut(whole_rows=False)
         packets = self.rows * (2 * span * chunks if self.parts > 1 else self.words)

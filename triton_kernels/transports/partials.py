@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from ..device import copies, flags, ptx, tiles
-from ..device.flags import Turn
+from ..device.flags import Warp
 from ..device.state import ARRIVED, COMPUTED, COPIES_CLAIMED, FIRST_CLAIMED, SUMMED, SUMS_CLAIMED
 from ..device.tiles import Order
 from ..launch import TRITON_DTYPES, Chip, ceil_div, tuning
@@ -30,7 +30,7 @@ from .bulk import Piece
 _BATCHES = tl.constexpr(16)  # of units: as many as one look of `ptx.await_either` takes in, and as make a wave of tiles
 
 
-class Route(NamedTuple):
+class Params(NamedTuple):
     out: tl.int64  # an address
     out_pitch: tl.int64  # bytes from one of its rows to the next
     own: tl.int64  # of a gather, the bytes from one rank's part of `out` to the next. Of a push, this rank's product.
@@ -58,29 +58,29 @@ class _Place(NamedTuple):
 
 
 @triton.jit
-def _pieces(route: Route, strips: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
-    return route.positions * route.columns * strips * (hooks.dtype.primitive_bitwidth // 16)
+def _pieces(params: Params, strips: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
+    return params.positions * params.columns * strips * (hooks.dtype.primitive_bitwidth // 16)
 
 
 @triton.jit
-def _place(route: Route, index: tl.tensor, strips: tl.tensor, hooks: tl.constexpr) -> _Place:
+def _place(params: Params, index: tl.tensor, strips: tl.tensor, hooks: tl.constexpr) -> _Place:
     """A buffer is as wide as a unit of 16-bit numbers."""
     across: tl.constexpr = hooks.dtype.primitive_bitwidth // 16
-    lead = tl.minimum(route.band, route.positions)
-    position, column = tiles.swept(index // (strips * across), route.positions, route.columns, lead, route.band)
+    lead = tl.minimum(params.band, params.positions)
+    position, column = tiles.swept(index // (strips * across), params.positions, params.columns, lead, params.band)
     start = (column * across + index // strips % across) * hooks.width
-    return _Place(position, column, index % strips, start, tl.minimum(route.pitch - start, hooks.width))
+    return _Place(position, column, index % strips, start, tl.minimum(params.pitch - start, hooks.width))
 
 
 @triton.jit
-def _row_in_slot(turn: Turn, route: Route, peer: tl.tensor, row: tl.tensor, place: _Place) -> tl.tensor:
-    return flags.slot_of(turn, peer) + row.to(tl.int64) * route.pitch + place.start
+def _row_in_slot(warp: Warp, params: Params, peer: tl.tensor, row: tl.tensor, place: _Place) -> tl.tensor:
+    return flags.slot_of(warp, peer) + row.to(tl.int64) * params.pitch + place.start
 
 
 @triton.jit
 def _sum_of(
-    turn: Turn,
-    route: Route,
+    warp: Warp,
+    params: Params,
     place: _Place,
     block: tl.tensor,
     first: tl.tensor,
@@ -94,19 +94,19 @@ def _sum_of(
     first += place.strip * height * step
     rows = tl.where(place.size > 0, tl.minimum(tl.cdiv(tl.maximum(stop - first, 0), step), height), 0)
     down, peer = ptx.lane() // hooks.ranks, ptx.lane() % hooks.ranks
-    source = _row_in_slot(turn, route, peer, first + down * step, place)
-    target = route.out + (first + down * step + shift) * route.out_pitch + place.start
-    unit = tiles.number_of(route.order, block, place.column, route.columns)
-    return Piece(source, target, down < rows, peer != turn.ticket.rank, place.size, rows, unit)
+    source = _row_in_slot(warp, params, peer, first + down * step, place)
+    target = params.out + (first + down * step + shift) * params.out_pitch + place.start
+    unit = tiles.number_of(params.order, block, place.column, params.columns)
+    return Piece(source, target, down < rows, peer != warp.call.rank, place.size, rows, unit)
 
 
 @triton.jit
-def _own_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+def _own_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
     """A segment's blocks come in the matmul's order: those that start in it, then the one in which it starts."""
-    place = _place(route, index, route.strips, hooks)
-    o, nth = place.position % route.outer, place.position // route.outer
-    start = (o * hooks.ranks + turn.ticket.rank) * route.inner
-    stop, first_block = start + route.inner, tl.cdiv(start, hooks.block)
+    place = _place(params, index, params.strips, hooks)
+    o, nth = place.position % params.outer, place.position // params.outer
+    start = (o * hooks.ranks + warp.call.rank) * params.inner
+    stop, first_block = start + params.inner, tl.cdiv(start, hooks.block)
     later = tl.cdiv(stop, hooks.block) - first_block
     block = tl.where(nth < later, first_block + nth, start // hooks.block)
     stop = tl.where(
@@ -114,117 +114,117 @@ def _own_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -
     )
     stop = tl.where(nth <= later, stop, 0)
     first = tl.maximum(start, block * hooks.block)
-    return _sum_of(turn, route, place, block, first, stop, 1, o * route.inner - start, hooks)
+    return _sum_of(warp, params, place, block, first, stop, 1, o * params.inner - start, hooks)
 
 
 @triton.jit
-def _pushed_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+def _pushed_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
     """The peers' terms lie in this rank's slot, one rank after another."""
-    place, rank, peer = _place(route, index, route.strips, hooks), turn.ticket.rank, ptx.lane() % hooks.ranks
-    o, first = place.position % route.outer, place.position // route.outer * hooks.block
-    stop = tl.minimum(first + hooks.block, route.inner)
-    piece = _sum_of(turn, route, place, place.position, first, stop, 1, o * route.inner, hooks)
-    within = piece.source - flags.slot_of(turn, peer)
-    segment = tl.where(peer == rank, o * hooks.ranks + rank, peer * route.outer + o)
-    source = tl.where(peer == rank, route.own, flags.slot_of(turn, rank)) + within
-    source += (segment * route.inner).to(tl.int64) * route.pitch
+    place, rank, peer = _place(params, index, params.strips, hooks), warp.call.rank, ptx.lane() % hooks.ranks
+    o, first = place.position % params.outer, place.position // params.outer * hooks.block
+    stop = tl.minimum(first + hooks.block, params.inner)
+    piece = _sum_of(warp, params, place, place.position, first, stop, 1, o * params.inner, hooks)
+    within = piece.source - flags.slot_of(warp, peer)
+    segment = tl.where(peer == rank, o * hooks.ranks + rank, peer * params.outer + o)
+    source = tl.where(peer == rank, params.own, flags.slot_of(warp, rank)) + within
+    source += (segment * params.inner).to(tl.int64) * params.pitch
     return Piece(source, piece.target, piece.used, peer < 0, piece.size, piece.rows, piece.part)
 
 
 @triton.jit
-def _all_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
-    place = _place(route, index, route.strips, hooks)
+def _all_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+    place = _place(params, index, params.strips, hooks)
     first = place.position * hooks.block
-    return _sum_of(turn, route, place, place.position, first, tl.minimum(first + hooks.block, route.m), 1, 0, hooks)
+    return _sum_of(warp, params, place, place.position, first, tl.minimum(first + hooks.block, params.m), 1, 0, hooks)
 
 
 @triton.jit
-def _dealt_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
-    place = _place(route, index, route.strips, hooks)
+def _dealt_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+    place = _place(params, index, params.strips, hooks)
     top = place.position * hooks.block
-    first = top + (turn.ticket.rank + hooks.ranks - top % hooks.ranks) % hooks.ranks
+    first = top + (warp.call.rank + hooks.ranks - top % hooks.ranks) % hooks.ranks
     return _sum_of(
-        turn, route, place, place.position, first, tl.minimum(top + hooks.block, route.m), hooks.ranks, 0, hooks
+        warp, params, place, place.position, first, tl.minimum(top + hooks.block, params.m), hooks.ranks, 0, hooks
     )
 
 
 @triton.jit
-def _summed_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
-    place = _place(route, index, route.copied_strips, hooks)
+def _summed_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+    place = _place(params, index, params.copied_strips, hooks)
     row = place.position * hooks.block + place.strip * hooks.lanes + ptx.lane()
-    owner, unit = row % hooks.ranks, tiles.number_of(route.order, place.position, place.column, route.columns)
-    used = (ptx.lane() < hooks.lanes) & (row < route.m) & (owner != turn.ticket.rank) & (place.size > 0)
-    source, target = _row_in_slot(turn, route, owner, row, place), route.out + row * route.out_pitch + place.start
+    owner, unit = row % hooks.ranks, tiles.number_of(params.order, place.position, place.column, params.columns)
+    used = (ptx.lane() < hooks.lanes) & (row < params.m) & (owner != warp.call.rank) & (place.size > 0)
+    source, target = _row_in_slot(warp, params, owner, row, place), params.out + row * params.out_pitch + place.start
     return Piece(source, target, used, used, place.size, index, unit)
 
 
 @triton.jit
-def _gathered_rows(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
-    piece, peer = _all_rows(turn, route, index, hooks), ptx.lane() % hooks.ranks
-    target = piece.target + peer * route.own
+def _gathered_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+    piece, peer = _all_rows(warp, params, index, hooks), ptx.lane() % hooks.ranks
+    target = piece.target + peer * params.own
     return Piece(piece.source, target, piece.used, piece.remote, piece.size, piece.rows, piece.part)
 
 
 @triton.jit
-def await_slot(turn: Turn, route: tl.tuple, hooks: tl.constexpr) -> None:
-    flags.await_free_slot(turn)
+def await_slot(warp: Warp, params: tl.tuple, hooks: tl.constexpr) -> None:
+    flags.await_free_slot(warp)
     copies.follow_acquires(hooks.hopper)
 
 
 @triton.jit
-def _count_tile(turn: Turn, route: Route, block: tl.tensor, tile: tl.tensor, hooks: tl.constexpr) -> None:
-    ptx.count(flags.counter(turn, ARRIVED, tile // (route.order.abreast * route.batch) * 2), "gpu")
+def _count_tile(warp: Warp, params: Params, block: tl.tensor, tile: tl.tensor, hooks: tl.constexpr) -> None:
+    ptx.count(flags.counter(warp, ARRIVED, tile // (params.order.abreast * params.batch) * 2), "gpu")
 
 
 @triton.jit
-def _add_up_for_all(turn: Turn, route: Route, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
-    bulk.add_up(turn, route, piece, buffer, hooks, in_slot_too=True)
+def _add_up_for_all(warp: Warp, params: Params, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
+    bulk.add_up(warp, params, piece, buffer, hooks, in_slot_too=True)
     if hooks.publish is not None:
-        ptx.count(flags.counter(turn, ARRIVED, piece.part // route.batch * 2 + 1), "gpu")
+        ptx.count(flags.counter(warp, ARRIVED, piece.part // params.batch * 2 + 1), "gpu")
 
 
 @triton.jit
-def _tell_progress(turn: Turn, route: Route, hooks: tl.constexpr) -> None:
+def _tell_progress(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
     """Until there is no more. Half the lanes watch the next counters of tiles, and half those of sums."""
-    units, of_sums = route.order.blocks * route.columns, ptx.lane() // _BATCHES
-    each = tl.where(of_sums == 1, route.strips * (hooks.dtype.primitive_bitwidth // 16), route.order.abreast)
-    batches = tl.cdiv(units, route.batch)
+    units, of_sums = params.order.blocks * params.columns, ptx.lane() // _BATCHES
+    each = tl.where(of_sums == 1, params.strips * (hooks.dtype.primitive_bitwidth // 16), params.order.abreast)
+    batches = tl.cdiv(units, params.batch)
     computed, summed, all_told = batches * 0, batches * (0 if hooks.second is not None else 1), batches > 0
     while (computed < batches) | (summed < batches):
         batch = tl.where(of_sums == 1, summed, computed) + ptx.lane() % _BATCHES
-        counters = flags.counter(turn, ARRIVED, tl.minimum(batch, batches - 1) * 2 + of_sums)
-        counts = tl.where(batch < batches, tl.minimum(units - batch * route.batch, route.batch) * each, 1 << 30)
+        counters = flags.counter(warp, ARRIVED, tl.minimum(batch, batches - 1) * 2 + of_sums)
+        counts = tl.where(batch < batches, tl.minimum(units - batch * params.batch, params.batch) * each, 1 << 30)
         more_computed, more_summed = ptx.await_either(counters, counts, all_told)
         computed, summed = computed + more_computed, summed + more_summed
         all_told = (tl.maximum(more_computed, more_summed) < _BATCHES) | (tl.minimum(computed, summed) == batches)
         if all_told:
             flags.tell_progress(
-                turn, tl.minimum(computed * route.batch, units), tl.minimum(summed * route.batch, units)
+                warp, tl.minimum(computed * params.batch, units), tl.minimum(summed * params.batch, units)
             )
 
 
 @triton.jit
-def _move(turn: Turn, route: Route, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
+def _move(warp: Warp, params: Params, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
     """Beside a matmul, a program's second warp may be the one to tell of progress, and leaves the sums to its first."""
     first: tl.constexpr = hooks.first
     second: tl.constexpr = hooks.second
     fetched = bulk.set_up(buffer, hooks)
     if (hooks.publish is None) or mover == 1:  # noqa: SIM102 - Triton would evaluate both sides of an `and`
-        if flags.claim(turn, FIRST_CLAIMED) == 0:
-            flags.await_free_slot(turn)
-            flags.announce(turn, route.computed)
+        if flags.claim(warp, FIRST_CLAIMED) == 0:
+            flags.await_free_slot(warp)
+            flags.announce(warp, params.computed)
             if hooks.publish is not None:
-                _tell_progress(turn, route, hooks)
+                _tell_progress(warp, params, hooks)
     if (second is None) or mover == 0:
-        pieces = _pieces(route, route.strips, hooks)
-        fetched = bulk.pull(turn, route, buffer, fetched, pieces, first, hooks)
+        pieces = _pieces(params, params.strips, hooks)
+        fetched = bulk.pull(warp, params, buffer, fetched, pieces, first, hooks)
         # Alone, no warp can be spared, so the last to end its sums tells of them all.
         if (second is not None) and (hooks.publish is None):  # noqa: SIM102
             if fetched > 0:  # noqa: SIM102
-                if flags.completes(flags.counter(turn, ARRIVED), fetched, pieces):
-                    flags.tell_progress(turn, route.computed, route.computed)
+                if flags.completes(flags.counter(warp, ARRIVED), fetched, pieces):
+                    flags.tell_progress(warp, params.computed, params.computed)
     if second is not None:
-        bulk.pull(turn, route, buffer, fetched, _pieces(route, route.copied_strips, hooks), second, hooks)
+        bulk.pull(warp, params, buffer, fetched, _pieces(params, params.copied_strips, hooks), second, hooks)
 
 
 _FIRST_ROUNDS = {
@@ -270,7 +270,7 @@ def counters_needed(chip: Chip, m: int, n: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _outline(chip: Chip, partials: Partials, rank: int, panels: int) -> Transport:
-    """Without the route's addresses. With no `panels`, the product is there before the transport starts."""
+    """Without the params's addresses. With no `panels`, the product is there before the transport starts."""
     way, ranks, m, inner, n, dtype, average = partials
     block, (lanes, width) = tuning.block_rows(chip), tuning.buffer(chip)
     blocks, columns, band = ceil_div(m, block), ceil_div(n, 2 * block), tuning.BAND_ROWS // block
@@ -286,7 +286,7 @@ def _outline(chip: Chip, partials: Partials, rank: int, panels: int) -> Transpor
     batch, units = max(chip.multiprocessors // _BATCHES.value, 1), blocks * columns
     computed = 0 if panels or way == "sum_pushed" else units
     sizes = (columns, positions, pulled_band, strips, ceil_div(rows, lanes), batch, computed)
-    route = Route(0, 0, 0, partials.pitch, m, outer, inner, ranks if average else 1, *sizes, order)
+    params = Params(0, 0, 0, partials.pitch, m, outer, inner, ranks if average else 1, *sizes, order)
     hooks = Hooks(
         way,
         chip.hopper,
@@ -301,11 +301,11 @@ def _outline(chip: Chip, partials: Partials, rank: int, panels: int) -> Transpor
         ranks=ranks,
         dtype=TRITON_DTYPES[dtype],
     )
-    return Transport(hooks, route, positions * columns * strips, ceil_div(units, batch))
+    return Transport(hooks, params, positions * columns * strips, ceil_div(units, batch))
 
 
 def in_bulk(chip: Chip, rank: int, partials: Partials, panels: int, out: torch.Tensor, own: int = 0) -> Transport:
     """For a matmul whose tiles have this many `panels`, or none if cuBLAS has written the product."""
     transport = _outline(chip, partials, rank, panels)
     addresses = (out.data_ptr(), out.stride(-2) * out.itemsize, own)
-    return transport._replace(route=Route(*addresses, *transport.route[3:]))
+    return transport._replace(params=Params(*addresses, *transport.params[3:]))

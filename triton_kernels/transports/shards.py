@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from ..device import copies, flags, ptx, tiles
-from ..device.flags import Turn
+from ..device.flags import Warp
 from ..device.matmul import WHOLE_ROW
 from ..device.state import ARRIVED, BLOCK_WORDS, COPIES_CLAIMED, FIRST_CLAIMED, STAGED, Call
 from ..device.tiles import Order
@@ -30,7 +30,7 @@ _STAGED_VECTORS = tl.constexpr(8)  # that a lane has in flight
 _STAGED_BYTES = tl.constexpr(_STAGED_VECTORS.value * 512)
 
 
-class Route(NamedTuple):
+class Params(NamedTuple):
     shard: tl.int64  # this and the next are addresses of rows that are `pitch` bytes apart
     gathered: tl.int64
     pitch: tl.int32
@@ -45,95 +45,98 @@ class Route(NamedTuple):
 
 
 @triton.jit
-def _stage(turn: Turn, route: Route, hooks: tl.constexpr) -> None:
+def _stage(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
     """With ordinary loads, which stall nothing while they stay on this device."""
-    segment_bytes, pieces = route.inner.to(tl.int64) * route.pitch, route.outer * route.segment_pieces
-    slot, index, done = flags.slot_of(turn, turn.ticket.rank), flags.claim(turn, FIRST_CLAIMED), 0
+    segment_bytes, pieces = params.inner.to(tl.int64) * params.pitch, params.outer * params.segment_pieces
+    slot, index, done = flags.slot_of(warp, warp.call.rank), flags.claim(warp, FIRST_CLAIMED), 0
     while index < pieces:
-        o, start = index // route.segment_pieces, (index % route.segment_pieces).to(tl.int64) * _STAGED_BYTES
+        o, start = index // params.segment_pieces, (index % params.segment_pieces).to(tl.int64) * _STAGED_BYTES
         start += ptx.lane() * 16
-        own, place = o * segment_bytes + start, (o * route.ranks + turn.ticket.rank) * segment_bytes + start
+        own, place = o * segment_bytes + start, (o * params.ranks + warp.call.rank) * segment_bytes + start
         vectors = ()
         for each in tl.static_range(_STAGED_VECTORS):
-            vectors += (copies.load_vector(route.shard + own + each * 512, start + each * 512 < segment_bytes),)  # type: ignore[assignment]
-        index = flags.claim(turn, FIRST_CLAIMED)
+            vectors += (copies.load_vector(params.shard + own + each * 512, start + each * 512 < segment_bytes),)  # type: ignore[assignment]
+        index = flags.claim(warp, FIRST_CLAIMED)
         if done == 0:
-            flags.await_free_slot(turn)
+            flags.await_free_slot(warp)
         for each in tl.static_range(_STAGED_VECTORS):
             within = start + each * 512 < segment_bytes
             copies.store_vector(slot + own + each * 512, within, vectors[each])
-            copies.store_vector(route.gathered + place + each * 512, within, vectors[each])
+            copies.store_vector(params.gathered + place + each * 512, within, vectors[each])
         done += 1
     if done > 0:  # noqa: SIM102 - Triton would evaluate both sides of an `and`
-        if flags.completes(flags.counter(turn, STAGED), done, pieces):
-            flags.announce(turn, 0)
+        if flags.completes(flags.counter(warp, STAGED), done, pieces):
+            flags.announce(warp, 0)
 
 
 @triton.jit
-def _await_staged(turn: Turn, route: Route, hooks: tl.constexpr) -> None:
-    ptx.await_counts(flags.counter(turn, STAGED), route.outer * route.segment_pieces, 0, "gpu")
+def _await_staged(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
+    ptx.await_counts(flags.counter(warp, STAGED), params.outer * params.segment_pieces, 0, "gpu")
 
 
 @triton.jit
-def _locate(turn: Turn, route: Route, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
     """The bands are the matmul's, less the blocks that hold only this rank's own rows."""
-    order, lane = route.order, ptx.lane()
+    order, lane = params.order, ptx.lane()
     blocks = order.blocks - order.own
-    lead, band = ((blocks - 1) % order.band + 1) * route.strips, order.band * route.strips
-    strip, across = tiles.swept(index, blocks * route.strips, route.across, lead, band)
-    block = tiles.block_at(order, order.own + strip // route.strips)
-    row, start = block * hooks.block + strip % route.strips * hooks.lanes + lane, across * hooks.width
-    segment = row // route.inner
-    o, peer = segment // route.ranks, segment % route.ranks
-    source = flags.slot_of(turn, peer) + (row + (o - segment) * route.inner).to(tl.int64) * route.pitch + start
-    used = (lane < hooks.lanes) & (o < route.outer) & (peer != turn.ticket.rank)
-    target, size = route.gathered + row.to(tl.int64) * route.pitch + start, tl.minimum(route.pitch - start, hooks.width)
-    return Piece(source, target, used, used, size, index, block * _PARTS + (across >> route.part_shift))
+    lead, band = ((blocks - 1) % order.band + 1) * params.strips, order.band * params.strips
+    strip, across = tiles.swept(index, blocks * params.strips, params.across, lead, band)
+    block = tiles.block_at(order, order.own + strip // params.strips)
+    row, start = block * hooks.block + strip % params.strips * hooks.lanes + lane, across * hooks.width
+    segment = row // params.inner
+    o, peer = segment // params.ranks, segment % params.ranks
+    source = flags.slot_of(warp, peer) + (row + (o - segment) * params.inner).to(tl.int64) * params.pitch + start
+    used = (lane < hooks.lanes) & (o < params.outer) & (peer != warp.call.rank)
+    target, size = (
+        params.gathered + row.to(tl.int64) * params.pitch + start,
+        tl.minimum(params.pitch - start, hooks.width),
+    )
+    return Piece(source, target, used, used, size, index, block * _PARTS + (across >> params.part_shift))
 
 
 @triton.jit
-def _deliver(turn: Turn, route: Route, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
-    bulk.copy(turn, route, piece, buffer, hooks)
+def _deliver(warp: Warp, params: Params, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
+    bulk.copy(warp, params, piece, buffer, hooks)
     copies.complete_stores(hooks.hopper)
-    ptx.count(flags.counter(turn, ARRIVED, piece.part), "gpu")
+    ptx.count(flags.counter(warp, ARRIVED, piece.part), "gpu")
 
 
 @triton.jit
-def _pull(turn: Turn, route: Route, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
+def _pull(warp: Warp, params: Params, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
     way: tl.constexpr = hooks.first
-    pieces = (route.order.blocks - route.order.own) * route.strips * route.across
-    bulk.pull(turn, route, buffer, bulk.set_up(buffer, hooks), pieces, way, hooks)
+    pieces = (params.order.blocks - params.order.own) * params.strips * params.across
+    bulk.pull(warp, params, buffer, bulk.set_up(buffer, hooks), pieces, way, hooks)
 
 
 _SHARDS = bulk.Round("shards", COPIES_CLAIMED.value, _locate, _deliver)
 
 
 @triton.jit
-def _await_parts(turn: Turn, route: Route, block: tl.tensor, byte: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
-    order, lane, arrived = route.order, ptx.lane(), block * 0 + WHOLE_ROW
+def _await_parts(warp: Warp, params: Params, block: tl.tensor, byte: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
+    order, lane, arrived = params.order, ptx.lane(), block * 0 + WHOLE_ROW
     if (block + order.blocks - order.first) % order.blocks >= order.own:
-        pieces = tl.minimum(route.across - (lane << route.part_shift), 1 << route.part_shift) * route.strips
-        last = tl.minimum(byte // hooks.width >> route.part_shift, _PARTS - 1)
-        parts = ptx.await_counts(flags.counter(turn, ARRIVED, block * _PARTS + lane), pieces, last, "gpu")
+        pieces = tl.minimum(params.across - (lane << params.part_shift), 1 << params.part_shift) * params.strips
+        last = tl.minimum(byte // hooks.width >> params.part_shift, _PARTS - 1)
+        parts = ptx.await_counts(flags.counter(warp, ARRIVED, block * _PARTS + lane), pieces, last, "gpu")
         if parts < _PARTS:
-            arrived = (parts << route.part_shift) * hooks.width
+            arrived = (parts << params.part_shift) * hooks.width
     copies.follow_acquires(hooks.hopper)
     return arrived
 
 
 @triton.jit
-def _meet(turn: Turn, route: Route, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
-    flags.await_announcements(turn)
+def _meet(warp: Warp, params: Params, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
+    flags.await_announcements(warp)
 
 
 @triton.jit
-def _await_engine(turn: Turn, route: Route, block: tl.tensor, byte: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
+def _await_engine(warp: Warp, params: Params, block: tl.tensor, byte: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
     """The counter counts rows from this rank's first, around the end. An earlier kernel has staged its own."""
-    m, own_row = route.outer * route.ranks * route.inner, turn.ticket.rank * route.inner
+    m, own_row = params.outer * params.ranks * params.inner, warp.call.rank * params.inner
     row = block * hooks.block
     end = tl.minimum(row + hooks.block, m)
     distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
-    ptx.await_counts(flags.counter(turn, ARRIVED), tl.where(distance > route.inner, distance, 0), 0, "sys")
+    ptx.await_counts(flags.counter(warp, ARRIVED), tl.where(distance > params.inner, distance, 0), 0, "sys")
     copies.follow_acquires(hooks.hopper)
     return block * 0 + WHOLE_ROW
 
@@ -152,7 +155,7 @@ class Shards(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _route(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Route:
+def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Params:
     """Without its addresses. Bands are counted from the end, so that the last one is a whole wave."""
     outer, ranks, inner, pitch = shards
     block, (lanes, width) = tuning.block_rows(chip), tuning.shard_buffer(chip)
@@ -163,7 +166,7 @@ def _route(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Rou
     strips, across = ceil_div(min(shards.m, block), lanes), ceil_div(pitch, width)
     part_shift = (ceil_div(across, _PARTS.value) - 1).bit_length()
     staged = ceil_div(inner * pitch, _STAGED_BYTES.value)
-    return Route(0, 0, pitch, ranks, outer, inner, staged, strips, across, part_shift, order)
+    return Params(0, 0, pitch, ranks, outer, inner, staged, strips, across, part_shift, order)
 
 
 def _hooks(chip: Chip, name: str, **hooks: object) -> Hooks:
@@ -171,23 +174,23 @@ def _hooks(chip: Chip, name: str, **hooks: object) -> Hooks:
 
 
 def in_bulk(chip: Chip, call: Call, shards: Shards, shard: int, gathered: int, band: int) -> Transport:
-    route = _route(chip, shards, call.rank, band, True)._replace(shard=shard, gathered=gathered)
+    params = _params(chip, shards, call.rank, band, True)._replace(shard=shard, gathered=gathered)
     lanes, width = tuning.shard_buffer(chip)
     waits = {"await_own": _await_staged, "await_rows": _await_parts}
     hooks = _hooks(chip, "pull_shards", prepare=_stage, move=_pull, first=_SHARDS, lanes=lanes, width=width, **waits)
-    blocks = route.order.blocks
-    pieces = max(blocks * route.strips * route.across, shards.outer * route.segment_pieces)
-    return Transport(hooks, route, pieces, blocks * BLOCK_WORDS.value)
+    blocks = params.order.blocks
+    pieces = max(blocks * params.strips * params.across, shards.outer * params.segment_pieces)
+    return Transport(hooks, params, pieces, blocks * BLOCK_WORDS.value)
 
 
 def by_engine(
     chip: Chip, call: Call, shards: Shards, shard: int, gathered: int, band: int
 ) -> tuple[Transport, Transport]:
     """What must run before the `copies`, and what follows them."""
-    route = _route(chip, shards, call.rank, band, False)._replace(shard=shard, gathered=gathered)
+    params = _params(chip, shards, call.rank, band, False)._replace(shard=shard, gathered=gathered)
     offer = _hooks(chip, "offer_shard", prepare=_stage, move=_meet, ends_call=False)
     follow = _hooks(chip, "follow_engine", await_rows=_await_engine)
-    return Transport(offer, route, shards.outer * route.segment_pieces), Transport(follow, route, counted_words=2)
+    return Transport(offer, params, shards.outer * params.segment_pieces), Transport(follow, params, counted_words=2)
 
 
 def engine_copies(call: Call, shards: Shards, gathered: int, due: Sequence[int]) -> Iterator[Step]:

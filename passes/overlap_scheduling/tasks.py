@@ -1,0 +1,259 @@
+"""Overlap a graph's plain collectives with its compute: first as FX nodes, and again as Inductor's kernels.
+
+Nodes that may communicate never change their order, so the schedule is free to differ between ranks in all else. It may
+therefore rest on local sizes and on hints, as no other decision does.
+"""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+import tpbackend.graph as tg
+
+from .independent_matmuls import join_scatters
+from .ordering import Buffer, Task, cost, in_program_order, overlapped
+
+# The key in a node's meta for its place before any scheduling. Starting from there, the budget is spent only once.
+_POSITION = "tpbackend_position"
+
+# About an H100 on NVLink. These only share the work out among the collectives, so rough values do.
+_FLOPS_PER_PS, _PS_PER_KB_OF_MEMORY, _PS_PER_KB_OF_LINK, _LATENCY_PS = 600, 400, 3300, 10_000_000
+_UNKNOWN_SIZE = 2**80  # beyond any budget
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _bytes(node: fx.Node, unknown: int = 0) -> int:
+    total = 0
+    for tensor in _tensors(node.meta.get("val")):
+        sizes: list[Any] = [tg.hint_of(size) for size in tensor.shape]
+        total += unknown if None in sizes else math.prod(sizes) * tensor.itemsize
+    return total
+
+
+def _memory_time(size: int) -> int:
+    return -(-size * _PS_PER_KB_OF_MEMORY // 1000)
+
+
+def _is_free(node: fx.Node) -> bool:
+    return node.op != "call_function" or node.target is operator.getitem or tg.viewed(node) is not None
+
+
+def _work(node: fx.Node) -> int:
+    if _is_free(node) or tg.as_collective(node) or not (size := _bytes(node)):
+        return 0
+    time = _memory_time(size + sum(map(_bytes, node.all_input_nodes)))
+    if node.target in tg.MATMULS:
+        depth = tg.hint_of(tg.argument(node, tg.MATMULS[node.target][0]).meta["val"].shape[-1]) or 0
+        time = max(time, 2 * depth * size // node.meta["val"].itemsize // _FLOPS_PER_PS)
+    return time
+
+
+def _transfer(node: fx.Node) -> int:
+    if (collective := tg.as_collective(node)) is None:
+        return 0
+    trips = 2 if collective.kind in (tg.Kind.ALL_REDUCE, tg.Kind.ALL_REDUCE_COALESCED) else 1
+    size = max(_bytes(node), sum(map(_bytes, node.all_input_nodes)))
+    return _LATENCY_PS + trips * size * _PS_PER_KB_OF_LINK // 1000
+
+
+def _awaited(node: fx.Node) -> fx.Node | None:
+    """The collective whose result `node` waits for directly."""
+    if node.target is not tg.WAIT:
+        return None
+    (source,) = node.all_input_nodes
+    if source.target is operator.getitem:
+        source = source.all_input_nodes[0]
+    return source if tg.as_collective(source) else None
+
+
+def _is_regular(start: fx.Node) -> bool:
+    """Whether each result has a wait of its own. Only then does Inductor keep the input alive until that wait."""
+    value = start.meta["val"]
+    parts = [start] if isinstance(value, torch.Tensor) else list(start.users)
+    waited = {part.args[1:] if part is not start else () for part in parts if any(map(_awaited, part.users))}
+    return not tg.mutates(start) and len(waited) == len(_tensors(value))
+
+
+def _is_bookkeeping(node: fx.Node) -> bool:
+    """Constants, parts of tuples and arithmetic on sizes."""
+    if node.op == "get_attr" or node.target is operator.getitem:
+        return True
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat)
+    return is_number and not any(_tensors(source.meta.get("val")) for source in node.all_input_nodes)
+
+
+def _is_barrier(node: fx.Node, regular: set[fx.Node]) -> bool:
+    """Whether nothing may pass it: it writes to memory, checks something, or has effects that we cannot tell."""
+    if node.target is tg.WAIT:
+        return _awaited(node) not in regular and node.all_input_nodes[0].op != "placeholder"
+    if tg.as_collective(node):
+        return node not in regular
+    if (schema := tg.schema_of(node)) is None:
+        return not _is_bookkeeping(node)
+    return (
+        tg.mutates(node)
+        or not schema.returns
+        or node.target is tg.WAIT_MANY
+        or not _DATA_DEPENDENT.isdisjoint(tg.tags_of(node))
+    )
+
+
+def _sequences(node: fx.Node) -> Iterator[str]:
+    """The sequences in which `node` must keep its place."""
+    if node.target is tg.WAIT or _is_bookkeeping(node):
+        return
+    # Another library's operator might communicate, or draw random numbers.
+    ordinary = getattr(node.target, "namespace", None) in ("aten", "prims")
+    if not ordinary:
+        yield "communication"
+    if torch.Tag.nondeterministic_seeded in tg.tags_of(node) or not (
+        ordinary or tg.is_fused(node) or tg.as_collective(node)
+    ):
+        yield "randomness"
+
+
+def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
+    """Fill in what holds for a call both as a node and as a kernel."""
+    task.work, task.transfer = _work(node), _transfer(node)
+    task.awaits = tasks.get(start) if (start := _awaited(node)) else None
+    task.after += filter(None, [task.awaits])
+    if start and (collective := tg.as_collective(start)) and tg.started_beside(collective):
+        task.after += filter(None, [latest.get("communication")])  # a peer may start those in another order
+    for sequence in _sequences(node):
+        task.after += filter(None, [latest.get(sequence)])
+        latest[sequence] = task
+    tasks[node] = task
+
+
+def _sent(node: fx.Node) -> list[fx.Node]:
+    """What a collective is still reading until `node`, if that is its wait."""
+    if (start := _awaited(node)) is None or (collective := tg.as_collective(start)) is None:
+        return []
+    (result,), inputs = node.all_input_nodes, collective.inputs
+    if result is start or len(inputs) != len(start.meta["val"]):
+        return start.all_input_nodes
+    return [inputs[result.args[1]]]  # type: ignore[index]
+
+
+def _tasks_of_nodes(graph: fx.Graph) -> dict[fx.Node, Task]:
+    tasks: dict[fx.Node, Task] = {}
+    latest: dict[str, Task] = {}
+    buffers: dict[fx.Node, Buffer] = {}
+    readers: defaultdict[Buffer, list[Task]] = defaultdict(list)  # since the last writer
+    writers: dict[Buffer, Task] = {}
+    for node in list(graph.nodes)[:-1]:
+        sources = node.all_input_nodes
+        parent = sources[0] if node.target is operator.getitem else tg.viewed(node)
+        buffers[node] = buffers[parent] if parent else Buffer(_bytes(node, _UNKNOWN_SIZE))
+        if node.op == "placeholder":
+            continue
+        task = Task([tasks[source] for source in sources if source in tasks])
+        _describe(node, task, tasks, latest)
+        if node.target is tg.WAIT or tg.mutates(node) or not _is_free(node):
+            task.uses = list(dict.fromkeys(buffers[source] for source in (*sources, *_sent(node))))
+            task.makes = [] if parent else [buffers[node]]
+        task.after += [writers[buffer] for buffer in task.uses if buffer in writers]
+        for buffer in (buffers[target] for target in _written(node)):
+            # Inductor copies an all-reduce's input if it sees a later reader, but it does not see a wait as one.
+            task.after += [reader for reader in readers.pop(buffer, []) if reader.awaits or not task.transfer]
+            writers[buffer] = task
+        for buffer in task.uses:
+            readers[buffer].append(task)
+    for returned in graph.output_node().all_input_nodes:
+        buffers[returned].returned = True
+    return tasks
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    """What a functional node in effect writes: a wait fills its result, and Inductor may work in place."""
+    written: list[fx.Node] = []
+    if node.target is tg.WAIT or tg.may_write_inputs_later(node):
+        fx.map_arg(node.args[:1], written.append)
+    return written
+
+
+def _keep_barriers(tasks: dict[fx.Node, Task], regular: set[fx.Node]) -> None:
+    barrier: list[Task] = []
+    since: list[Task] = []
+    for node, task in tasks.items():
+        task.after += barrier
+        if _is_barrier(node, regular):
+            task.after += since
+            barrier, since = [task], []
+        else:
+            since.append(task)
+
+
+def _choose_kernel_order(kernels: tg.Kernels, budget: int) -> list[int]:
+    """Inductor's order may be ours or one that needs less memory. The budget counts from the smaller need."""
+    buffers = {name: Buffer(size, name in kernels.returned) for name, size in kernels.sizes.items()}
+    calls: dict[fx.Node, Task] = {}
+    latest: dict[str, Task] = {}
+    tasks: list[Task] = []
+    for kernel in kernels.all:
+        makes, uses = ([buffers[name] for name in names] for names in (kernel.makes, kernel.uses))
+        task = Task([tasks[index] for index in kernel.after], makes, uses)
+        task.position = max((origin.meta.get(_POSITION, 0) for origin in kernel.origins), default=0)
+        if kernel.call is not None and kernel.call not in calls:
+            _describe(kernel.call, task, calls, latest)
+        elif kernel.is_template:
+            task.work = max(map(_work, kernel.origins), default=0)
+        else:
+            task.work = _memory_time(2 * sum(buffer.size for buffer in makes))
+        tasks.append(task)
+    numbers = {task: index for index, task in enumerate(tasks)}
+
+    def peak(order: list[Task]) -> int:
+        return kernels.peak([numbers[task] for task in order])
+
+    given = [tasks, in_program_order(tasks)]
+    limit = min(map(peak, given)) + budget
+    orders = [*given, *(overlapped(order, budget) for order in given)]
+    return [numbers[task] for task in min((order for order in orders if peak(order) <= limit), key=cost)]
+
+
+def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool, fast_link: bool = False) -> tg.Refusal | None:
+    """Start the plain collectives early and wait late, with at most `budget` more bytes alive.
+
+    On a slow link, a fused reduce-scatter takes in matmuls that can run while it is in flight, within the same
+    budget. With `inductor`, its generated code will be ordered so too. The graph changes only if that gains.
+    """
+    starts = [collective.node for collective in tg.collectives(graph)]
+    if inductor and (option := tg.inductors_own_scheduling()):
+        if not starts:
+            return None
+        return tg.Refusal(
+            f"Inductor's {option} is on, and places the collectives itself",
+            f"for this pass to place it, switch {option} off",
+        )
+    regular = set(filter(_is_regular, starts))
+    if not fast_link:  # where a fused reduce-scatter's transfer ends with its own matmul, and would hide no other
+        budget -= join_scatters(graph, budget, lambda node: _is_barrier(node, regular))
+    if not starts:
+        return None
+    tasks = _tasks_of_nodes(graph)
+    _keep_barriers(tasks, regular)
+    fresh, position = not any(_POSITION in node.meta for node in tasks), len(tasks)
+    for node, task in reversed(tasks.items()):
+        position = task.position = node.meta.setdefault(_POSITION, position - 1 if fresh else position)
+    given = list(tasks.values())
+    order = overlapped(in_program_order(given), budget)
+    if cost(order) < cost(given):
+        nodes, end = {task: node for node, task in tasks.items()}, graph.output_node()
+        for task in order:
+            end.prepend(nodes[task])
+    if inductor and regular.issuperset(starts):
+        tg.order_kernels_later(graph, functools.partial(_choose_kernel_order, budget=budget))
+    return None

@@ -1,0 +1,228 @@
+"""Prove that matmuls read an all-gather's result as a matrix whose rows are sharded by rank."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ..graph.aliases import base_of
+from ..graph.chains import follow_all, moves_after, reachable
+from ..graph.collectives import Collective
+from ..graph.editing import can_emit_sizes, from_stored, is_dense, replace_gather
+from ..graph.index_map import Axis, Factor, IndexMap
+from ..graph.matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after
+from ..graph.padding import Padding, as_unpadded
+from ..graph.placement import Placement
+from ..graph.refusals import FIX_ORDER, FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
+from ..graph.sizes import Size, count_of, divide, product, shape_of
+
+# How a matmul meets the gathered matrix, by the side it is on and whether it is transposed there.
+_FORMS = {("left", False): "G @ W", ("left", True): "G.T @ W", ("right", False): "W @ G", ("right", True): "G @ W"}
+
+
+class Matrix(NamedTuple):
+    """What the matmuls of one operator must have in common."""
+
+    form: str
+    map: IndexMap  # of the gathered matrix, into the gather's result
+    padding: Padding | None  # rows of it that the matmuls leave out
+    dtypes: tuple[torch.dtype, torch.dtype]  # its own and the products'
+    fast_accumulation: bool
+
+
+@dataclass(frozen=True)
+class Use:
+    """One matmul on the gathered matrix."""
+
+    matmul: Matmul
+    matrix: Matrix
+    side: str
+    owner: fx.Node  # of the memory that holds the matrix
+    bias: fx.Node | None  # the matmul's addend, if the operator can add it
+
+    @property
+    def flipped(self) -> bool:
+        """Whether it is `W @ G.T`, which is computed as the transpose of `G @ W.T`."""
+        return self.side == "right" and self.matrix.form == "G @ W"
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        weight = self.matmul.right if self.side == "left" else self.matmul.left
+        return [weight, *self.matmul.scales, *filter(None, [self.bias])]
+
+
+@dataclass(frozen=True)
+class Consumers:
+    """Matmuls on one matrix: the shards, each seen as `[outer, inner, k]`, joined on `inner`."""
+
+    gather: Collective
+    uses: list[Use]
+    shard: IndexMap  # of `[outer, inner, k]`, into the gather's input
+    maps: dict[fx.Node, IndexMap]  # of the nodes between the gather and its readers, into the gather's result
+    placement: Placement
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [use.matmul for use in self.uses]
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        """All that the matmuls need, but for the gathered matrix."""
+        return [node for use in self.uses for node in use.inputs]
+
+    @property
+    def read_elsewhere(self) -> bool:
+        chain = self.placement.chain
+        inside = {*chain, *(matmul.node for matmul in self.matmuls)}
+        added = any(matmul.addend in chain for matmul in self.matmuls)
+        return added or any(user not in inside for node in chain for user in node.users)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each matmul is `left @ right + addend`, with the whole matrix on its left and a weight at hand."""
+        form, _, padding, (dtype, _), _ = self.uses[0].matrix
+        plain = all(use.side == "left" and use.matmul.is_plain for use in self.uses) and form == "G @ W" and not padding
+        return plain and dtype == self.gather.node.meta["val"].dtype and not self.placement.immovable(self.inputs)
+
+    def prepare(self) -> fx.Node:
+        """For a plugin's operator: move the weights before the gather, and return its input as `[outer, inner, k]`."""
+        if not self.is_plain:
+            raise ValueError("prepare() serves plain proofs only; leave the gather unless the proof's is_plain is true")
+        self.placement.make_ready(self.inputs)
+        return from_stored(self.gather.node, self.gather.inputs[0], self.shard.flat, self.shard.shape)
+
+    def remove_gather(self, gathered: fx.Node | None) -> None:
+        """Once the matmuls are gone, serve the gather's other readers from the `gathered` matrix."""
+        first = self.uses[0]
+        replace_gather(self.placement.chain, self.maps, first.owner, gathered, first.matrix.map.flat)
+
+
+def prove_consumers(gather: Collective, *, rows_only: bool = False) -> Consumers | Refusal:
+    """With `rows_only`, it takes only the matmuls that have the gathered rows on their left."""
+    nearby = matmuls_after(gather.node)
+    if not nearby:
+        return _no_matmul(gather)
+    if refusal := refuse_unsupported(gather):
+        return refusal
+    chain = moves_after(gather.node)
+    maps, placement = follow_all(chain, IndexMap.identity(shape_of(gather.node))), Placement(gather, chain)
+    proofs = [_prove_use(node, maps, placement, rows_only) for node in nearby]
+    uses = [use for use in proofs if isinstance(use, Use)]
+    if not uses:
+        return next(refusal for refusal in proofs if isinstance(refusal, Refusal))
+    # Rows on the left overlap best. The matmuls that read another matrix keep reading the gathered tensor.
+    first = min(uses, key=lambda use: (use.side, use.matrix.form) != ("left", "G @ W"))
+    shard = _shard_map(gather, first.matrix.map)
+    assert shard is not None
+    return Consumers(gather, [use for use in uses if use.matrix == first.matrix], shard, maps, placement)
+
+
+def _no_matmul(gather: Collective) -> Refusal:
+    reason, chain = "no matmul reads its result directly", dict.fromkeys(moves_after(gather.node))
+    for reader in sorted({user for node in chain for user in node.users if user not in chain}):
+        if is_fused(reader):
+            return Refusal(reason, FIX_TAKEN)
+        if matmul_near(reader, lambda node: node.users):
+            fix = f"apply {describe(reader)} to each shard before the gather, if the model allows"
+            return Refusal(reason, fix, [reader])
+    return Refusal(reason, "none: no unfused matmul follows it")
+
+
+def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placement, rows_only: bool) -> Use | Refusal:
+    def refuse(why: str, fix: str) -> Refusal:
+        return Refusal(f"{node.name} {why}", fix, [node])
+
+    gather, matmul = placement.gather, as_matmul(node)
+    if isinstance(matmul, Refusal):
+        return matmul
+    (m, k, n), total = matmul.shape, count_of(gather.node)
+    side, operand, shape = (
+        ("left", matmul.left, (m, k)) if matmul.left in placement.chain else ("right", matmul.right, (k, n))
+    )
+    tensor, padding = operand, None
+    is_whole = operand in maps and maps[operand].covers(total)
+    if operand in placement.chain and not is_whole and (cut := as_unpadded(operand, shape[1])):
+        tensor, padding = cut
+        shape = (product((padding.outer, padding.full)), shape[1])
+    if tensor not in maps:
+        culprit = _break_in_chain(matmul, maps)
+        return Refusal(f"{describe(culprit)} does more than regroup the shards in rank order", FIX_ORDER, [culprit])
+    whole = maps[tensor].reshape(shape) if maps[tensor].covers(total) else None
+    if whole is None or (padding and not _pads_last_shards(gather, whole, padding)):
+        return refuse(
+            "reads only part of the gathered tensor", "slice each shard before the gather, or slice the product"
+        )
+    turned = gather.ranks != 1 and not holds_rank(whole.axes[0], total)
+    whole, form = whole.permute((1, 0)) if turned else whole, _FORMS[side, turned]
+    if (shard := _shard_map(gather, whole)) is None:
+        return refuse("reads the shards out of rank order", FIX_ORDER)
+
+    rows_on_left, dtypes = side == "left" and not turned, (operand.meta["val"].dtype, node.meta["val"].dtype)
+    if rows_only and not rows_on_left:
+        return refuse("does not have the gathered rows on its left", "")
+    if form != "G @ W" and (padding or matmul.scales or dtypes[0] != dtypes[1]):
+        return refuse(
+            "contracts over the gathered dimension with padding, scales or another dtype",
+            "make the shards even, and multiply without scales and in one dtype",
+        )
+    if form != "G @ W" and matmul.alpha != 1 and dtypes[1] == torch.float16:
+        return refuse(
+            "contracts over the gathered dimension, and could overflow before its alpha applies",
+            "multiply in bfloat16, or apply alpha to the weight",
+        )
+    owner = base_of(tensor)
+    if not maps[owner].covers(total) or not is_dense(owner):
+        why = "reads part of a tensor that repeats gathered elements"
+        return refuse(why, "expand the product, and not the gathered tensor")
+    sizes = [factor.size for factor in (*shard.flat, *maps[owner].flat, *whole.flat)]
+    if not can_emit_sizes(node.graph, [*sizes, *matmul.shape, *shape_of(node), *(padding or ())]):
+        return refuse("has sizes that do not follow from the sizes of the graph's inputs", FIX_SIZES)
+
+    bias = matmul.addend if rows_on_left and matmul.beta == 1 else None
+    if bias is not None and (shape_of(bias)[-1:] != (n,) or count_of(bias) != n or placement.blocker([bias], node)):
+        bias = None
+    if bias is not matmul.addend and dtypes[1] == torch.float16:
+        return refuse(
+            "has an addend that the operator cannot take, and could overflow in float16 without it",
+            "multiply in bfloat16, or add after the matmul",
+        )
+    use = Use(matmul, Matrix(form, whole, padding, dtypes, matmul.fast_accumulation), side, owner, bias)
+    if blocker := placement.blocker(use.inputs, node):
+        return Refusal(
+            f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}",
+            "compute the weight before the gather, and write to no tensor between the gather and the matmul",
+            [blocker, node],
+        )
+    return use
+
+
+def _pads_last_shards(gather: Collective, whole: IndexMap, padding: Padding) -> bool:
+    """Whether the slice is along the axis that the ranks share. Any other would waste most of the matmul."""
+    shard = _shard_map(gather, whole)
+    return shard is not None and shard.shape[0] == padding.outer
+
+
+def _break_in_chain(matmul: Matmul, maps: dict[fx.Node, IndexMap]) -> fx.Node:
+    """The first node on the way to a matmul that has no index map."""
+    first = next(iter(maps))
+    upstream = reachable(matmul.node, lambda node: node.all_input_nodes if node > first and node not in maps else [])
+    return next(
+        node for node in upstream if node not in maps and any(parent in maps for parent in node.all_input_nodes)
+    )
+
+
+def holds_rank(axis: Axis, total: Size) -> bool:
+    """The rank is the slowest digit of a position in the gather's result, which has `total` elements."""
+    return any(product(factor) == total for factor in axis)
+
+
+def _shard_map(gather: Collective, matrix: IndexMap) -> IndexMap | None:
+    """Split the matrix's rows into `outer`, the rank and `inner`, and leave the rank out."""
+    rows, columns = matrix.axes
+    if gather.ranks == 1:
+        return IndexMap(((), rows, columns))
+    for index, factor in enumerate(rows):
+        if holds_rank((factor,), count_of(gather.node)) and (rest := divide(factor.size, gather.ranks)) is not None:
+            return IndexMap((rows[:index], (Factor(rest, factor.stride), *rows[index + 1 :]), columns))
+    return None

@@ -1,0 +1,56 @@
+"""Prove that an all-gather's input is a whole sum of matmuls, as logits are."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..graph.chains import as_piece, follow_all, moves_after, operands
+from ..graph.collectives import Collective
+from ..graph.editing import is_dense
+from ..graph.index_map import Factor, IndexMap, merged
+from ..graph.matmuls import matmuls_before
+from ..graph.refusals import FIX_PADDING, FIX_WHOLE, Refusal, blame
+from ..graph.sizes import Size, count_of, product
+from .gathers import holds_rank
+from .sums import Partial, prove_partial
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class GatheredProduct:
+    partial: Partial
+    chain: list[fx.Node]
+    maps: dict[fx.Node, IndexMap]  # into every rank's product, stacked
+    joined: fx.Node | None  # a cat that puts the products side by side, which the operator then does
+
+
+def prove_gathered_product(gather: Collective) -> GatheredProduct | Refusal | None:
+    """None if no matmul comes directly before it."""
+    if not matmuls_before(gather.inputs[0], summed=True):
+        return None
+    partial = prove_partial(gather)
+    if isinstance(partial, Refusal):
+        return partial
+    (m, n), own = partial.held.shape, partial.held.map
+    if not partial.held.is_whole or not own.axes:
+        return Refusal("its input is not the matmul's whole result", FIX_WHOLE)
+    chain, rank = moves_after(gather.node), Factor(gather.ranks, product((m, n)))
+    maps = follow_all(chain, IndexMap((merged((rank, *own.axes[0])), *own.axes[1:])))
+    if cut := next((node for node in chain if _unpads(node, maps, product(rank), rank.stride)), None):
+        return blame(cut, "cuts its shards short, so some ranks may pad their matmul's result", FIX_PADDING)
+    side_by_side = merged((Factor(m, n), rank, Factor(n, 1)))
+    cats = [node for node in maps if node.target is aten.cat.default and is_dense(node)]
+    joined = next((node for node in cats if maps[node].flat == side_by_side and maps[node].offset == 0), None)
+    return GatheredProduct(partial, chain, maps, joined)
+
+
+def _unpads(node: fx.Node, maps: dict[fx.Node, IndexMap], total: Size, shard: Size) -> bool:
+    """Every rank sees the slice that follows an uneven gather, but only some see a pad before it."""
+    if node.target is not aten.slice.Tensor or count_of(node) == count_of(operands(node)[0]):
+        return False
+    piece, whole = as_piece(node), maps.get(operands(node)[0])
+    if piece is None or whole is None or not whole.covers(total):
+        return True
+    return holds_rank(whole.axes[piece.dim], total) and count_of(node) != shard

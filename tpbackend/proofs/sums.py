@@ -1,0 +1,367 @@
+"""Prove that a collective's input is a sum of matmuls, scaled, added to and rearranged."""
+
+import dataclasses
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..compat.fx import CASTS, argument
+from ..graph.chains import follow, moves_elements, operands, reachable
+from ..graph.collectives import Collective
+from ..graph.editing import can_emit_sizes, is_dense
+from ..graph.index_map import IndexMap
+from ..graph.matmuls import FLOAT8S, FLOATS, MATMULS, Matmul, as_matmul, is_fused, matmul_near
+from ..graph.padding import Padding, as_padded
+from ..graph.placement import may_move
+from ..graph.refusals import (
+    FIX_EMPTY,
+    FIX_SIZES,
+    FIX_TAKEN,
+    Refusal,
+    blame,
+    describe,
+    mutation_between,
+    refuse_unsupported,
+)
+from ..graph.sizes import Size, divide, product, shape_of
+from ..graph.wire import merged_sum, merged_terms, passed_by
+from .epilogues import Extra, Varies, applies_in_order, as_extra
+
+aten = torch.ops.aten
+
+_SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+_SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+_TINY = torch.finfo(torch.float32).tiny  # beyond it, a divisor's reciprocal overflows or loses its digits
+_MOST_ENDS = 4  # a residual stream is a sum of ever more terms
+_NO_MATMUL = Refusal("its input does not come directly from a matmul that is still unfused")
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`sum(matmuls) * scales + addends`, a matrix of this shape, first held by the node `root`."""
+
+    root: fx.Node
+    shape: tuple[Size, Size]
+    matmuls: tuple[Matmul, ...]
+    scales: tuple[Extra, ...] = ()
+    addends: tuple[Extra, ...] = ()
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        extras = [extra.tensor for extra in (*self.scales, *self.addends) if extra.tensor is not None]
+        return [*(side for matmul in self.matmuls for side in (matmul.left, matmul.right)), *extras]
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a node holds of a sum. With `padding`, the map is into the sum with those rows of zeros."""
+
+    sum: Sum
+    map: IndexMap
+    parents: tuple[fx.Node, ...] = ()  # that hold parts of the same sum
+    padding: Padding | None = None
+
+    @property
+    def shape(self) -> tuple[Size, Size]:
+        rows, columns = self.sum.shape
+        return product((self.padding.outer, self.padding.full)) if self.padding else rows, columns
+
+    @property
+    def is_whole(self) -> bool:
+        return self.padding is None and self.map.covers(product(self.shape))
+
+    def padded(self, dim: int, size: Size) -> "Held | None":
+        """With the axis `dim`, which must run along the sum's rows, made `size` long."""
+        rows, columns = self.shape
+        if not self.is_whole or (stretched := self.map.stretch(dim, size, columns)) is None:
+            return None
+        step = divide(stretched[1], columns)
+        if step is None or (outer := divide(rows, length := product((self.map.shape[dim], step)))) is None:
+            return None
+        return Held(self.sum, stretched[0], self.parents, Padding(outer, length, product((size, step))))
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A collective's input as one rank's partial product, which a fused operator can compute."""
+
+    collective: Collective
+    held: Held  # by the collective's input
+    transposed: bool  # the sum is of the matmuls' transposes
+    nodes: list[fx.Node]  # the matmuls, and all between them and the collective
+    kept: IndexMap | None  # the map of the sum's root, if other nodes read it too
+    parts: tuple[Sum, ...]  # that add up to it: one for each of the program's reductions that the collective stands for
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [matmul for part in self.parts for matmul in part.matmuls]
+
+    @property
+    def place(self) -> fx.Node:
+        """The fused operator goes before this node: the collective, unless a reader of the sum cannot wait so long."""
+        at = self.collective.node
+        return at if not self.kept or all(map(may_move, self.readers_before(at))) else self.held.sum.root
+
+    def readers_before(self, end: fx.Node) -> list[fx.Node]:
+        """All that is computed from the sum before `end`."""
+        return reachable(self.held.sum.root, lambda node: (user for user in node.users if user < end))[1:]
+
+
+def prove_partial(collective: Collective, *, transposed: bool = False) -> Partial | Refusal:
+    source = collective.inputs[0]
+    candidates = reachable(source, _parents)
+    if not any(node.target in MATMULS for node in candidates):
+        return _no_matmul(candidates)
+    if refusal := refuse_unsupported(collective):
+        return refusal
+    # A part of the sum that others need stays in the graph, and joins the rest as an addend.
+    needed: dict[fx.Node, Refusal] = {}
+    while True:
+        found = _trace(candidates, needed, transposed)
+        held = found[source]
+        if isinstance(held, Refusal):
+            return held
+        holders = {node: each for node, each in found.items() if isinstance(each, Held)}
+        nodes = reachable(source, lambda node, holders=holders: holders[node].parents)  # type: ignore[misc]
+        nodes = _with_chunks(nodes)
+        readers = _other_readers(nodes, held.sum, collective.node)
+        shared = {node: reader for node, reader in readers.items() if node < held.sum.root}
+        if not shared:
+            break
+        if shared.keys() <= needed.keys():  # chunks, which a padded tensor looks through
+            return needed[next(iter(shared))]
+        needed |= {node: _also_read(node, reader) for node, reader in shared.items()}
+
+    total, root, kept = held.sum, holders[held.sum.root], None
+    if readers:
+        exact = source.meta["val"].dtype in (total.root.meta["val"].dtype, torch.float32)
+        if not (exact and root.is_whole and is_dense(total.root)):
+            return _also_read(*next(iter(readers.items())))
+        kept = root.map
+    if blocker := mutation_between(min(matmul.node for matmul in total.matmuls), collective.node):
+        return blame(
+            blocker,
+            "writes to memory between the matmul and the collective",
+            "move that write before the matmul or after the collective",
+        )
+    maps = [held.map, root.map, *(extra.onto for extra in total.addends if extra.onto)]
+    sizes = [factor.size for each in maps for axis in each.axes for factor in axis]
+    if not can_emit_sizes(source.graph, [*sizes, *(size for matmul in total.matmuls for size in matmul.shape)]):
+        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
+    parts = tuple(holders[term].sum if term in nodes else _as_addend(term, held) for term in merged_terms(collective))
+    partial = Partial(collective, held, transposed, [*{*nodes, *merged_sum(collective)}], kept, parts)
+    if passed := passed_by(collective, partial.place, collective.node):
+        return _also_read(total.root, passed[0])
+    return partial
+
+
+def _as_addend(term: fx.Node, held: Held) -> Sum:
+    addend = as_extra(term, 1, held.map, held.sum.shape, term.meta["val"].device)
+    assert addend is not None, "it has joined the sum as one"
+    return Sum(term, held.sum.shape, (), (), (addend,))
+
+
+def _no_matmul(candidates: list[fx.Node]) -> Refusal:
+    """Look a little further back, past the nodes that the proof cannot follow."""
+    ends = [node for node in reversed(candidates) if node.op == "call_function" and not _parents(node)]
+    for end in ends[:_MOST_ENDS]:
+        if end.target is operator.getitem and is_fused(end.all_input_nodes[0]):
+            return Refusal(_NO_MATMUL.reason, FIX_TAKEN)
+        if matmul_near(end, lambda node: node.all_input_nodes):
+            fix = f"move {describe(end)} after the collective or into the matmul's operands, if the model allows"
+            return Refusal(_NO_MATMUL.reason, fix, [end])
+    return Refusal(_NO_MATMUL.reason, "none: no unfused matmul comes before it")
+
+
+def _parents(node: fx.Node) -> list[fx.Node]:
+    """The nodes of which `node` may be a linear function."""
+    if moves_elements(node) or node.target in CASTS or node.target is aten.constant_pad_nd.default:
+        return operands(node)
+    if node.target in MATMULS:
+        values = [argument(node, MATMULS[node.target][2])]
+    else:
+        values = list(node.args[:2]) if node.target in _SIGNS or node.target in _SCALINGS else []
+    return [value for value in values if isinstance(value, fx.Node) and isinstance(value.meta.get("val"), torch.Tensor)]
+
+
+def _with_chunks(holders: list[fx.Node]) -> list[fx.Node]:
+    """The nodes that hold a sum, and the chunks that it is cut into for padding. The zeros are no part of it."""
+    inside = set(holders)
+
+    def links(node: fx.Node) -> list[fx.Node]:
+        moves = node.target is aten.constant_pad_nd.default or moves_elements(node)
+        return operands(node) if moves else [parent for parent in _parents(node) if parent in inside]
+
+    for node in reachable(holders[-1], links):
+        if any(parent in inside for parent in links(node)):
+            inside.add(node)
+    return sorted(inside)
+
+
+def _also_read(node: fx.Node, reader: fx.Node) -> Refusal:
+    return Refusal(
+        f"{node.name}, on the way from the matmul, is also read by {describe(reader)}",
+        "let that reader use the tensor that is sent, or the collective's result",
+        [reader, node],
+    )
+
+
+def _other_readers(nodes: list[fx.Node], total: Sum, collective: fx.Node) -> dict[fx.Node, fx.Node]:
+    inside = {*nodes, collective}
+    readers = {node: user for node in nodes for user in node.users if user not in inside}
+    return readers | {node: total.root for node in total.inputs if node in inside}
+
+
+Found = dict[fx.Node, Held | Refusal]
+
+
+def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: bool) -> Found:
+    found: Found = {}
+    for node in nodes:
+        parents = [found[parent] for parent in _parents(node)]
+        tensor = node.meta.get("val")
+        if node in needed:
+            found[node] = needed[node]
+        elif node.target in MATMULS:
+            found[node] = _multiplied(node, found, transposed)
+        elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
+            found[node] = next((parent for parent in parents if parent is not _NO_MATMUL), _NO_MATMUL)
+        elif isinstance(tensor, torch.Tensor) and tensor.dtype not in FLOATS:
+            found[node] = blame(
+                node,
+                f"turns the matmul's result into {tensor.dtype}",
+                "send it in bfloat16, float16 or float32, and convert afterwards",
+            )
+        elif node.target in _SIGNS:
+            alpha = argument(node, "alpha")
+            factors = (1, _SIGNS[node.target] * alpha) if isinstance(alpha, int | float) else (1, None)
+            found[node] = _added(node, list(zip(node.args[:2], factors, strict=True)), found)
+        elif node.target in _SCALINGS:
+            found[node] = _scaled(node, found)
+        else:
+            found[node] = _moved(node, found)
+    return found
+
+
+def _pads_a_sum(node: fx.Node, found: Found) -> bool:
+    return (padded := as_padded(node)) is not None and isinstance(found.get(padded[0]), Held)
+
+
+def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal:
+    matmul = as_matmul(node)
+    if isinstance(matmul, Refusal):
+        return matmul
+    m, _, n = matmul.shape
+    shape = (n, m) if transposed else (m, n)
+    order = IndexMap.identity(shape).permute((1, 0) if transposed else (0, 1)).reshape(shape_of(node))
+    if order is None:
+        return Refusal("it is empty", FIX_EMPTY)
+    factors = [*matmul.scales, *([matmul.alpha] if matmul.alpha != 1 else [])]
+    scales = [as_extra(factor, 1, order, shape, node.meta["val"].device) for factor in factors]
+    if None in scales:
+        return Refusal(f"a scale of {node.name} is on another device", "put the scale on the matmul's device", [node])
+    held = Held(Sum(node, shape, (matmul,), tuple(filter(None, scales))), order)
+    return held if matmul.addend is None else _with_term(node, held, matmul.addend, matmul.beta, found)
+
+
+def _moved(node: fx.Node, found: Found) -> Held | Refusal:
+    refusal = blame(
+        node,
+        "does more than regroup the matmul's rows in rank order",
+        "apply it to the matmul's operands, or after the collective",
+    )
+    if (padded := as_padded(node)) and isinstance(whole := found.get(padded[0]), Held):
+        size = shape_of(node)[padded[1]]
+        longer = whole if size == whole.map.shape[padded[1]] else whole.padded(padded[1], size)
+        return dataclasses.replace(longer, parents=(padded[0],)) if longer else refusal
+    parts = {part: held for part in operands(node) if isinstance(held := found[part], Held)}
+    first = next(iter(parts.values()))
+    if node.target in CASTS:
+        same_device = node.meta["val"].device == operands(node)[0].meta["val"].device
+        moved = first.map if same_device else None
+    elif node.target is aten.view.dtype or any(
+        h.sum is not first.sum or h.padding != first.padding for h in parts.values()
+    ):
+        moved = None
+    else:
+        moved = follow(node, {part: held.map for part, held in parts.items()})
+    return Held(first.sum, moved, tuple(parts), first.padding) if moved else refusal
+
+
+def _added(node: fx.Node, terms: list[tuple[Any, float | None]], found: Found) -> Held | Refusal:
+    """Extend the later term's sum, so that what cannot join it has been computed by then."""
+    result: Held | Refusal = blame(
+        node,
+        "negates, scales or broadcasts the matmul's result",
+        "apply the sign or the factor to an operand, and broadcast after the collective",
+    )
+    choices = [index for index, (term, factor) in enumerate(terms) if factor == 1 and isinstance(found.get(term), Held)]
+    for index in sorted(choices, key=lambda index: terms[index][0], reverse=True):
+        term, (other, factor) = terms[index][0], terms[1 - index]
+        if isinstance(held := found[term], Held) and shape_of(term) == shape_of(node) and factor is not None:
+            return _with_term(node, dataclasses.replace(held, parents=(term,)), other, factor, found)
+    return result
+
+
+def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found) -> Held | Refusal:
+    ours, other = held.sum, found.get(term)
+    if isinstance(other, Held) and factor == 1 and _share_an_accumulator(held, other):
+        matmuls = tuple(sorted((*ours.matmuls, *other.sum.matmuls), key=lambda matmul: matmul.node))
+        total = Sum(node, ours.shape, matmuls, (), ours.addends + other.sum.addends)
+        return Held(total, held.map, (*held.parents, term), held.padding)
+    addend = as_extra(term, factor, held.map, ours.shape, node.meta["val"].device) if held.is_whole else None
+    if addend is None:
+        return blame(
+            node,
+            "adds to a part of the matmul's result, or adds what is not a tensor on its device",
+            "add a tensor on the same device to the whole product, or add after the collective",
+        )
+    return Held(dataclasses.replace(ours, root=node, addends=(*ours.addends, addend)), held.map, held.parents)
+
+
+def _share_an_accumulator(first: Held, second: Held) -> bool:
+    a, b = first.sum, second.sum
+    return (
+        (first.map, first.padding, a.shape) == (second.map, second.padding, b.shape)
+        and not (a.scales or b.scales)
+        and a.matmuls[0].left.meta["val"].dtype == b.matmuls[0].left.meta["val"].dtype
+        and set(a.matmuls).isdisjoint(b.matmuls)
+    )
+
+
+def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
+    refusal = blame(
+        node,
+        "scales by more than a number, a row's scale and a column's, or after a bias",
+        "scale before the bias is added, or after the collective",
+    )
+    term, factor = node.args[:2]
+    if node.target in (aten.div.Tensor, aten.div.Scalar):
+        factor = 1 / factor if isinstance(factor, int | float) and _TINY <= abs(factor) <= 1 / _TINY else None
+    elif not isinstance(found.get(term), Held):  # type: ignore[arg-type]
+        term, factor = factor, term
+    held = found.get(term)  # type: ignore[arg-type]
+    if not isinstance(term, fx.Node) or not isinstance(held, Held):
+        return refusal
+    if held.sum.addends or not held.is_whole or shape_of(term) != shape_of(node):
+        return refusal
+    # torchao multiplies the rows' scales by the columns' first.
+    outer = (
+        isinstance(factor, fx.Node) and factor.target is aten.mul.Tensor and factor.meta["val"].dtype == torch.float32
+    )
+    for factors in ([factor], factor.args if outer else [factor]):  # type: ignore[union-attr]
+        scales = [as_extra(each, 1, held.map, held.shape, node.meta["val"].device) for each in factors]
+        if all(scale and scale.varies is not Varies.BY_BOTH for scale in scales):
+            total = dataclasses.replace(held.sum, root=node, scales=(*held.sum.scales, *filter(None, scales)))
+            # The scales of float8 operands are a quantisation's, and come in no particular order.
+            if applies_in_order(total.scales) or total.matmuls[0].left.meta["val"].dtype in FLOAT8S:
+                return Held(total, held.map, (term,))
+            return blame(
+                node,
+                "is one scale too many, or comes too late: another order could overflow",
+                "multiply the scales together first, or scale by row before scaling by column",
+            )
+    return refusal
