@@ -1,13 +1,28 @@
 """How the backend sits on top of Inductor."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
-from torch._inductor import config
+from torch._inductor import config, lowering
+from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import run_and_get_code
 
-from tests.support.programs import assert_equal, c10d, compile_program, gather, observed, randn, scatter, wait, world
+import tpbackend
+from tests.support.programs import (
+    assert_equal,
+    c10d,
+    check,
+    compile_program,
+    gather,
+    observed,
+    randn,
+    scatter,
+    wait,
+    world,
+)
 
 pytestmark = pytest.mark.versions
 
@@ -104,3 +119,37 @@ def _raw_training_step():
 
 def test_hand_written_backward_fuses(ranks):
     assert ranks(2).run(_raw_training_step) == [[("forward", "fused"), ("backward", "fused")]] * 2
+
+
+@pytest.mark.usefixtures("fake_group")
+def test_rename_in_dynamos_internals_costs_only_the_reports_graph_breaks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tpbackend.report.breaks", None)  # as if its imports failed
+    assert check(lambda x, w: gather(x) @ w, randn(2, 4), randn(4, 4)).outcomes == ["fused"]
+    assert [row.outcome for row in tpbackend.last_report().rows] == ["fused"]
+
+
+def test_backend_loads_nothing_of_explain():
+    program = "import sys, tpbackend.backend; print(*(name for name in sys.modules if name.startswith('tpbackend')))"
+    loaded = {
+        name.rpartition(".")[2] for name in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    }
+    assert "runner" in loaded
+    assert loaded.isdisjoint({"explain", "dry_run", "undoing", "breaks", "other_backend", "dynamo"})
+
+
+@pytest.mark.versions
+@pytest.mark.usefixtures("fake_group")
+def test_inductor_is_patched_only_while_it_compiles_a_graph_of_ours():
+    def patched():
+        planned = lowering.lowerings[c10d.all_gather_into_tensor_out.default]
+        return [each.__module__.startswith("tpbackend") for each in (Scheduler.process_grouped_nodes, planned)]
+
+    def look(nodes):
+        during.append(patched())
+        return nodes
+
+    during, x = [], randn(3, 3)
+    with observed(), torch._inductor.config.patch(_post_fusion_custom_pass=look):
+        torch.compile(lambda x: (gather(x), x @ x), backend="tpbackend")(x)
+        torch.compile(lambda x: (gather(x), x @ x @ x))(x)
+    assert [*during, patched()] == [[True, True], [False, False], [False, False]]

@@ -2,9 +2,9 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ import tpbackend
 from tests.support.plugins import install, pass_source
 from tests.support.programs import gather, randn
 from tests.support.ranks import Ranks
+from tpbackend.pipeline.plugins import source_digest
 
 pytestmark = pytest.mark.versions
 
@@ -69,20 +70,14 @@ def test_edit_to_a_plugins_helper_misses(tmp_path):
     assert seen == [(False, ["fused"], 16), (True, ["fused"], 16), (False, ["fused"], 64)]
 
 
-def test_edit_to_any_of_our_own_files_changes_the_key(tmp_path):
+def test_edit_to_any_of_our_own_files_changes_the_key(tmp_path, monkeypatch):
     for folder in ("tpbackend", "passes", "triton_kernels"):
         shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder, symlinks=True)
-    program = "from tpbackend.pipeline.plugins import source_digest; print(source_digest('tpbackend.pipeline'))"
-    digests = []
-    for name in (
-        None,
-        None,
-        "passes/wait_insertion.py",
-        "tpbackend/graph/index_map.py",
-        "triton_kernels/device/tiles.py",
-    ):
+    monkeypatch.setitem(sys.modules, "our_copy", SimpleNamespace(__path__=[tmp_path / "tpbackend"]))
+    edited, digests = ["passes/wait_insertion.py", "tpbackend/graph/index_map.py", "triton_kernels/device/tiles.py"], []
+    for name in (None, None, *edited):
         if name:
             (tmp_path / name).write_text((tmp_path / name).read_text() + "# edited\n")
-        digests.append(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
+        digests.append(source_digest.__wrapped__("our_copy"))
     assert digests[0] == digests[1]
     assert len(set(digests)) == 4

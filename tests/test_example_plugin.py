@@ -26,7 +26,8 @@ def installed(tmp_path_factory):
 
 @pytest.mark.slow
 def test_its_own_tests_pass(installed, tmp_path):
-    shutil.copy(ROOT / "examples" / "plugin" / "test_share_gathers.py", tmp_path)
+    for file in (ROOT / "examples" / "plugin").glob("test_*.py"):
+        shutil.copy(file, tmp_path)
     variables = {**os.environ, "PYTHONPATH": f"{installed}{os.pathsep}{os.environ['PYTHONPATH']}"}
     assert " passed" in run([sys.executable, "-m", "pytest"], cwd=tmp_path, env=variables)
 
@@ -51,7 +52,7 @@ def _gathers(installed, tokens, codegen):
             assert_equal(compile_program(model, codegen=codegen, passes={"share_gathers": on})(x), model(x))
         assert (compiled.outcomes, compiled.plain_collectives, compiled.matmuls) == (["fused"] * 3, [], [])
         counts.append(compiled.operators.count("all_gather_matmul"))
-    del sys.modules["share_gathers"]
+    del sys.modules["share_gathers"], sys.modules["fused_max"]
     dist.barrier()
     return counts
 

@@ -49,7 +49,7 @@ def test_wheel_holds_every_module_once_under_one_name(wheel):
     modules = {path.relative_to(ROOT).as_posix() for name in SOURCES for path in (ROOT / name).rglob("*.py")}
     expected = {name if name.startswith("tpbackend/") else f"tpbackend/{name}" for name in modules}
     held = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
-    assert sorted(held) == sorted({*expected, "tpbackend/py.typed", "tpbackend/ops/rates.json"})
+    assert sorted(held) == sorted({*expected, "tpbackend/py.typed", "tpbackend/cost/rates.json"})
     plan = zipfile.ZipFile(wheel).read("tpbackend/benchmarks/llama_plan.py")
     assert plan == (ROOT / "examples" / "llama_plan.py").read_bytes()
 

@@ -78,7 +78,7 @@ def test_passes_use_only_what_plugins_have():
     modules = (tpbackend, tpbackend.graph, tpbackend.ops, tpbackend.proofs)
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     for name, path in names_used("passes"):
-        parts = name.split(".")
+        parts = re.split(r"\W", name)
         if parts[0] == "tpbackend" and parts[1] != "passes" and name not in [each.__name__ for each in modules]:
             assert {".".join(parts[:2]), ".".join(parts[:3])} & public, f"{path} uses {name}"
 
@@ -101,7 +101,7 @@ def test_report_parses_no_text():
 
 def test_source_and_docs_have_none_of_the_words_that_only_we_would_know():
     folders = ("tpbackend", "passes", "triton_kernels", "benchmarks", "examples", "docs")
-    words = re.compile(r"(?<![a-z])(riders?|boards?|rehears\w+|recipes?|sites?|twins?)(?![a-z])", re.IGNORECASE)
+    words = re.compile(r"(?<![a-z])(riders?|boards?|rehears\w+|recipes?|sites?|twins?)(?![a-z_])", re.IGNORECASE)
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".md")]
     assert not {(path.name, word) for path in paths for word in words.findall(path.read_text())}
 

@@ -33,7 +33,7 @@ def test_passes_run_by_stage_then_built_ins_then_name(plugin):
     names = " ".join(found.rewrite.name for found in discover() if "." not in found.rewrite.name)
     assert names == (
         "fill_empty_pads wait_insertion merge_collectives all_gather_matmul matmul_reduce_scatter matmul_all_reduce "
-        "alpha zeta overlap_scheduling order collective_inplacing"
+        "alpha zeta overlap_scheduling order collective_inplacing copy_shared_inputs"
     )
 
 
@@ -138,20 +138,19 @@ def call(collective, tensor):
     return swap(at, emit(at, c10d.wait_tensor.default, emit(at, at.target, swap(at, tensor), *at.args[1:])))
 
 for gather in collectives(graph, Kind.ALL_GATHER):
-    if not isinstance(proof := prove_consumers(gather), Refusal):
-        proof = dataclasses.replace(proof, matmuls=proof.matmuls[:1])
-        assert proof.gather == gather and proof.owner in proof.maps and len(proof.shard.shape) == 3
-        assert all(node > gather.node for node in proof.late)
+    if not isinstance(proof := prove_consumers(gather), Refusal) and proof.is_plain:
+        proof = dataclasses.replace(proof, uses=proof.uses[:1])
+        assert proof.gather == gather and len(proof.shard.shape) == 3
         (matmul,), keep, whole = proof.matmuls, proof.read_elsewhere, call(gather, proof.prepare())
-        assert all(node < gather.node for node in proof.late)
+        assert matmul.right < gather.node
         rows = emit(gather.node, aten.reshape.default, whole, [-1, whole.meta["val"].shape[2]])
         product = emit(gather.node, aten.mm.default, rows, matmul.right)
         replace(matmul.node, emit(matmul.node, aten.add.Tensor, product, matmul.addend or 0))
         context.fused(gather, "by the plugin")
         proof.remove_gather(rows if keep else None)
 for scatter in collectives(graph, Kind.REDUCE_SCATTER):
-    if not isinstance(proof := prove_producers(scatter), Refusal):
-        assert proof.scatter == scatter and proof.outer == 2 and proof.result and proof.matmuls[0].node in proof.nodes
+    if not isinstance(proof := prove_producers(scatter), Refusal) and proof.is_plain:
+        assert proof.scatter == scatter and proof.outer == 2 and proof.result
         first, second = (
             emit(scatter.node, aten.matmul.default, left, matmul.right)
             for left, matmul in zip(proof.prepare(), proof.matmuls)
@@ -176,6 +175,6 @@ def _with_plain_fusions(folder):
     return ["by the plugin" in decision.reason for decision in compiled.decisions[:5]]
 
 
-def test_a_plugin_gets_plain_proofs_unless_it_asks_for_general_ones(ranks, tmp_path):
+def test_a_plugin_puts_its_own_operators_in_from_plain_proofs(ranks, tmp_path):
     install(tmp_path, "plain", pass_source("plain_fusions", "FUSE", PLAIN_FUSIONS))
     assert ranks(2).run(_with_plain_fusions, str(tmp_path)) == [[True, True, False, False, False]] * 2

@@ -47,12 +47,12 @@ COPIES = {
 }
 
 
-def recipe(node: fx.Node) -> str:
+def derivation(node: fx.Node) -> str:
     """The same for nodes that must hold the same values."""
     if isinstance(size := node.meta.get("val"), torch.SymInt):
         return f"size {size}"
     if node.target in COPIES:
-        return f"{node.target}{fx.map_arg((node.args, node.kwargs), recipe)}"
+        return f"{node.target}{fx.map_arg((node.args, node.kwargs), derivation)}"
     return node.name
 
 
@@ -78,7 +78,7 @@ class ShareGathers:
         for gather in collectives(graph, Kind.ALL_GATHER):
             if gather.group is None or gather.configured or mutates(gather.node):
                 continue
-            first = earlier.setdefault((gather.group, recipe(gather.inputs[0])), gather)
+            first = earlier.setdefault((gather.group, derivation(gather.inputs[0])), gather)
             if first is gather:
                 continue
             if write is not None and write < gather.node:

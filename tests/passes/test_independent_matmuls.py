@@ -140,7 +140,7 @@ def test_they_equal_eager(ranks, where, codegen):
 
 
 def _with_two(path, transport):
-    """Two independent matmuls with a scatter in two slices. Returns how many ran between the last copy and the join, in each."""
+    """A scatter in two slices. Returns how many matmuls ran between the first copy and the join, in each."""
     g, w, x, y = randn(8, 16), randn(16, 512), randn(8, 3), randn(8, 5)
     how = settings(transport, path=path, workspace_mib=None if path == "low latency" else 8192 / 2**20)
     op = ops.MatmulReduceScatter(how, [g], [w], g.dtype, keep=True, inner=4, independent=[g.T, x, x.T, y])

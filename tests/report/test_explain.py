@@ -135,9 +135,13 @@ def test_left_collectives_say_why_and_what_to_change():
 
 
 def test_every_refusal_of_ours_has_a_fix():
-    files = [*(ROOT / "tpbackend" / "graph").glob("*.py"), *(ROOT / "passes").glob("*.py")]
+    files = [
+        file
+        for folder in ("graph", "proofs", "pipeline", "passes")
+        for file in (ROOT / "tpbackend" / folder).rglob("*.py")
+    ]
     calls = [node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
-    refusals = [call for call in calls if ast.unparse(call.func) == "Refusal"]
+    refusals = [call for call in calls if ast.unparse(call.func) in ("Refusal", "tg.Refusal")]
     assert len(refusals) > 40
     # This one is only compared with. `prove_partial` returns its reason with a fix.
     marker = "Refusal('its input does not come directly from a matmul that is still unfused')"

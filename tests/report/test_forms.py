@@ -108,7 +108,7 @@ def test_drawn_edges_lead_down_and_boxes_do_not_overlap(nodes):
         for at, (role, backs) in enumerate(nodes)
     ]
     boxes = drawing.boxes_of(steps)
-    assert [step for step in steps if step.role == "matmul" and not any(box.steps == [step] for box in boxes)] == []
+    assert [step for step in steps if step.role == "matmul" and not any(box.nodes == [step] for box in boxes)] == []
     for box in boxes:
         box.width = 50
     for level in drawing.arrange(boxes):

@@ -33,7 +33,9 @@ def test_fallback_at_run_time_is_shown_and_sizes_fold(fake_group, monkeypatch):
     for rows in (2, 3, 5):
         compiled(randn(rows, 4), randn(4, 4))
     for rows in (2, 3):
-        journal.note(journal.Event("0", f"matmul_all_reduce of [{rows}]", "plain", f"saves {rows}.5 us", False))
+        journal.note(
+            journal.Event("0", "matmul_all_reduce", f"matmul_all_reduce of [{rows}]", "plain", f"saves {rows}.5 us")
+        )
     report = tpbackend.last_report()
     assert [row.outcome for row in report.rows] == ["fused"]
     assert [(call.path, call.fallback, call.count) for call in report.calls] == [

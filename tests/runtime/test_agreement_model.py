@@ -2,8 +2,8 @@
 
 A step is one hold of the page's lock, or the start or end of a collective. For each collective a rank has one of:
 
-    A, B     an agreed site of that message       a, b    a new site
-    W        an agreed site that waits for its peers' hosts, of a message that no other collective can join
+    A, B     an agreed call of that message       a, b    a new call
+    W        an agreed call that waits for its peers' hosts, of a message that no other collective can join
     p        a functional collective, in a graph or not
     r        a collective that the interceptor does not see
 """
@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from tpbackend.runtime import page as rules
 from tpbackend.runtime.messages import Message, encode
@@ -26,8 +27,8 @@ class ViolationError(Exception):
     pass
 
 
-def _form(letter):
-    return encode(Message("a collective", letter.upper()))
+def _message(letter):
+    return encode(Message("all_gather", (), torch.float32, detail=letter.upper()))
 
 
 def _new_page():
@@ -74,10 +75,10 @@ def _steps(page, hosts, rank, program, commits):
     if stage == "arrive" and letter not in "pr":
         agreed = Mode.COMMITS if commits and letter != "W" else Mode.WAITS
         verdict = rules.arrive(
-            page, rank, [*here], _form(letter), _form(letter), Mode.NEW if letter.islower() else agreed
+            page, rank, [*here], _message(letter), _message(letter), Mode.NEW if letter.islower() else agreed
         )
         if verdict is Verdict.FUSED:
-            yield fused(_form(letter))
+            yield fused(_message(letter))
         else:
             stage = {Verdict.WAIT: "arrive", Verdict.PLAIN: "plain", Verdict.PROPOSED: "proposed"}[verdict]
             yield page, (index, stage, here, wire)
@@ -88,7 +89,7 @@ def _steps(page, hosts, rank, program, commits):
         ):  # its collective is complete
             verdict = rules.confirm(page, rank)
             if verdict is Verdict.FUSED:
-                yield fused(_form(letter))
+                yield fused(_message(letter))
             elif verdict is Verdict.WAIT:
                 yield page, hosts[rank]
             if verdict is not Verdict.FUSED:  # at once, or when its patience ends
@@ -98,7 +99,7 @@ def _steps(page, hosts, rank, program, commits):
         yield started(stage == "proposed")
     elif joined.position != [*here]:
         yield page, (index, "failed", here, wire)
-    elif joined.message == _form("W"):
+    elif joined.message == _message("W"):
         raise ViolationError("a rank had to join a call that it cannot")
     else:
         yield fused(joined.message)
@@ -135,7 +136,7 @@ def explore(programs, commits):
 
 
 def _programs(letters):
-    """Two ranks are alike at the first collective, and all have the same agreed site at the second."""
+    """Two ranks are alike at the first collective, and all have the same agreed call at the second."""
     return [(a + "A", a + "A", b + "A") for a, b in itertools.product(letters, repeat=2)]
 
 
@@ -153,7 +154,7 @@ def test_collective_that_cannot_join_is_an_error_only_where_peers_do_not_wait():
 
 
 @pytest.mark.parametrize("commits", [False, True])
-def test_agreed_sites_are_always_fused(commits):
+def test_agreed_calls_are_always_fused(commits):
     assert explore(("AWA",) * 3, commits) == {"fused"}
     assert "fused" in explore(("a", "a", "A"), commits)
 

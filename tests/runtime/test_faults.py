@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.groups import leave_it_to_the_kernels
-from tests.support.operators import gather_matmul, matmul_scatter
+from tests.support.operators import gather_matmul, matmul_scatter, settings
 from tests.support.programs import randn
 from tpbackend.runtime.faults import PeerError
 

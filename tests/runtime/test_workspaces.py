@@ -13,6 +13,7 @@ from tests.support.operators import gather_matmul, matmul_scatter, settings
 from tests.support.programs import calls_of, compile_program, randn
 from tests.support.ranks import device
 from tpbackend.runtime import groups, shared_memory
+from tpbackend.runtime.faults import UnavailableError
 from tpbackend.runtime.memory import Memory
 
 KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
@@ -115,7 +116,7 @@ def test_steps_after_the_first_leave_the_store_alone(ranks, same_host, plain):
 
 
 def _plain():
-    with mock.patch.object(groups.GroupState, "workspace", return_value=None):
+    with mock.patch.object(groups.GroupState, "workspace", side_effect=UnavailableError("a test")):
         calls = calls_of(lambda: run_scatter((2, 3, 8, (4, 5)), torch.float32, "aten", reduction="avg"))
     return calls["_c10d_functional::reduce_scatter_tensor"]
 

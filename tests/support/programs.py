@@ -1,6 +1,8 @@
 """Write small distributed programs, compile them, and compare them with eager."""
 
 import contextlib
+import os
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
@@ -156,17 +158,29 @@ def compile_program(function, dynamic=False, **options):
 
 
 def check(function, *inputs, eager=None, tolerance=None, **options):
-    """Assert that the compiled function returns and leaves what eager does. Returns what was compiled."""
-    copies = [x.clone() for x in inputs]
+    """Assert that the compiled function returns and leaves what eager does. Returns what was compiled.
+
+    One program in `DEFAULT_OPTIONS` (a variable; by default 12) is also compiled as users compile it, with no options.
+    """
+    originals, copies = ([x.clone() for x in inputs] for _ in range(2))
     expected = (eager or function)(*copies)
-    pending = pending_work()
-    torch.compiler.reset()
-    with observed() as compiled:
-        actual = compile_program(function, **options)(*inputs)
-    assert pending_work() <= pending
-    assert_equal(actual, expected, tolerance)
-    assert_equal(inputs, copies)
-    return compiled
+
+    def compare(compiled_function, arguments):
+        pending = pending_work()
+        torch.compiler.reset()
+        with observed() as compiled:
+            actual = compiled_function(*arguments)
+        assert pending_work() <= pending
+        assert_equal(actual, expected, tolerance)
+        assert_equal(list(arguments), copies)
+        return compiled
+
+    # By its name, so that all ranks choose alike.
+    number = zlib.crc32(getattr(function, "__qualname__", "").encode())
+    if number % int(os.environ.get("DEFAULT_OPTIONS", 12)) == 0 and not {"passes", "codegen"} & set(options):
+        dynamic = options.get("dynamic", False)
+        compare(torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=dynamic), originals)
+    return compare(compile_program(function, **options), inputs)
 
 
 def check_both(function, *inputs, **options):

@@ -187,7 +187,7 @@ def _check(function):
     ("call", "message"),
     [
         (lambda: check_pass("matmul_allreduce"), "did you mean 'matmul_all_reduce'"),
-        (lambda: check_pass(Faulty), "an object with a name, a stage and apply"),
+        (lambda: check_pass(Faulty), "must be an object with a name, a stage"),
         (lambda: check_pass([]), "at least one pass"),
         (lambda: check_pass("wait_insertion", []), "no programs"),
         (lambda: check_pass("wait_insertion", two_matrices), "a Program, several, or a strategy"),

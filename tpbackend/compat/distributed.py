@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch._ops import OpOverload
 
 c10d: Any = torch.ops._c10d_functional
+_asked_for: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()  # names of Python's groups
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -23,7 +24,10 @@ def functional_form(target: object) -> Any:
 
 
 def resolve_group(name: str) -> dist.ProcessGroup:
-    return _resolve_process_group(name)  # type: ignore[arg-type]
+    group = _resolve_process_group(name)  # type: ignore[arg-type]
+    if type(group) is not dist.ProcessGroup:
+        _asked_for[group] = name
+    return group
 
 
 def find_group(name: str | None) -> dist.ProcessGroup | None:
@@ -35,8 +39,8 @@ def find_group(name: str | None) -> dist.ProcessGroup | None:
 
 
 def name_of(group: dist.ProcessGroup) -> str:
-    """A subclass in Python need not know its own."""
-    return str(dist.distributed_c10d._world.pg_names.get(group) or group.group_name)
+    """A subclass in Python need not know its own, and torch.distributed need not have made it."""
+    return str(dist.distributed_c10d._world.pg_names.get(group) or _asked_for.get(group) or group.group_name)
 
 
 def all_groups() -> list[dist.ProcessGroup]:

@@ -34,7 +34,7 @@ from .editing import (
 from .index_map import IndexMap
 from .matmuls import MATMULS, is_fused, matmuls_after
 from .placement import may_move
-from .refusals import Refusal, mutation_between
+from .refusals import Refusal, mutation_between, refuse_unsupported
 from .sizes import Size, count_of, divide, shape_of, size_of
 from .waits import awaited_inputs, first_overwrite, readers, results, split_joint_waits, wait_before
 from .wire import add_merged, merged_sum, merged_terms, passed_by, started_beside, take_place_on_wire
@@ -47,9 +47,10 @@ __all__ = [
     "first_overwrite", "from_stored", "has_known_size", "hint_of", "inductors_own_scheduling", "is_contiguous",
     "is_dense", "is_fused", "laid_out_like", "matmuls_after", "may_move", "may_write_inputs_later", "merged_sum",
     "merged_terms", "moves_after", "mutates", "mutation_between", "operands", "order_kernels_later", "passed_by",
-    "reachable", "readers", "rearrange", "replace", "replace_gather", "replace_reduction", "reshape", "results",
-    "run_in_place", "schema_of", "shape_of", "shares_with_operand", "size_of", "split_joint_waits", "started_beside",
-    "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed", "wait_before", "why_not_overwritable",
+    "reachable", "readers", "rearrange", "refuse_unsupported", "replace", "replace_gather", "replace_reduction",
+    "reshape", "results", "run_in_place", "schema_of", "shape_of", "shares_with_operand", "size_of",
+    "split_joint_waits", "started_beside", "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed",
+    "wait_before", "why_not_overwritable",
 ]
 # fmt: on
 

@@ -101,9 +101,9 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
         return Matmul(node, left, right, addend if beta else None, alpha, beta)
     scales = [argument(node, name) for name in ("scale_a", "scale_b")]
     if node.target is SCALED_MM_V2:
-        # Recipes 0 and 1 scale the whole tensor and each row.
-        recipes = [*argument(node, "recipe_a"), *argument(node, "recipe_b")]
-        usual = len(recipes) == 2 and set(recipes) <= {0, 1} and not argument(node, "contraction_dim")
+        # Scaling types 0 and 1 are by tensor and by row.
+        types = [*argument(node, "recipe_a"), *argument(node, "recipe_b")]
+        usual = len(types) == 2 and set(types) <= {0, 1} and not argument(node, "contraction_dim")
         scales = [scale for pair in scales for scale in pair] if usual else []
     m, n = shape_of(node)
     if len(scales) != 2 or not all(map(_is_scale, scales, ((m, 1), (1, n)))):

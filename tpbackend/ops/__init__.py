@@ -1,5 +1,6 @@
 """The fused operators, and what a plugin needs to add one. A graph that holds one is not for storing."""
 
+from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message
 from .all_reduce import MatmulAllReduce, MatmulAllReduceNorm
@@ -15,6 +16,6 @@ from .transfer import Transfer
 # fmt: off
 __all__ = [
     "AllGatherMatmul", "DeferAllGather", "DeferredAllGather", "FusedOp", "MatmulAllGather", "MatmulAllReduce",
-    "MatmulAllReduceNorm", "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Settings", "Transfer", "call",
-    "operator_of",
+    "MatmulAllReduceNorm", "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Settings", "Transfer", "Work",
+    "call", "operator_of",
 ]

@@ -54,16 +54,20 @@ class MatmulReduceScatter(ProductOp):
         return results + [each.out for each in self._independent()]
 
     def message(self) -> Message:
+        self._length()  # raises before any peer relies on this call
         return self.describe("reduce_scatter", self.dealt_shape)
+
+    def _length(self) -> int:
+        """Of each stretch of rows, without its padding."""
+        length, ranks = self.inputs[0].shape[0] // max(self.outer, 1), self.settings.ranks
+        if length > ranks * self.inner:
+            raise ValueError(f"a reduce-scatter's {length} rows do not divide among {ranks} ranks")
+        return length
 
     def _results(self, scatter: Callable[[Self, list[Multiply]], Results]) -> Results:
         """`scatter` gets a call whose rows need no padding, and takes the matmuls that it runs from the list."""
         (outer, ranks, inner, n), others = self.dealt_shape, self._independent() if self.independent else []
-        length, full, pending = self.inputs[0].shape[0] // max(outer, 1), ranks * inner, others[:]
-        if length > full:
-            raise ValueError(
-                f"a reduce-scatter's {length} rows do not divide among {ranks} ranks, which get {inner} each"
-            )
+        length, full, pending = self._length(), ranks * inner, others[:]
 
         def padded(rows: torch.Tensor) -> torch.Tensor:
             longer = rows.new_empty(outer, full, rows.shape[-1])

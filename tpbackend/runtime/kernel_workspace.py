@@ -32,9 +32,7 @@ class KernelWorkspace(Workspace):
         watch(self.record, self)
 
     def announced(self) -> int | None:
-        mailboxes = self.memory.buffers[self.rank][self.slot_bytes : self.size(self.ranks, self.slot_bytes)]
-        flags = mailboxes.view(torch.int64).view(self.ranks, -1)[:, READY.value].cpu()
-        ahead = flags - (self.state[EPOCH.value].cpu() + 1) * _SIGNATURES
+        ahead = self.mailboxes[:, READY.value].cpu() - (self.state[EPOCH.value].cpu() + 1) * _SIGNATURES
         return next((signature for signature in ahead.tolist() if signature >= 0), None)
 
     def run(self, launcher: Callable[[Call], T], signature: int, timeout_s: float, transport: str = "") -> T:

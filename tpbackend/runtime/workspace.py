@@ -1,5 +1,7 @@
 """A workspace: a mailbox for each rank and a slot of data, in memory that every rank of the group addresses."""
 
+import torch
+
 from ..triton_kernels.device.state import MAILBOX_BYTES
 from .memory import Memory
 from .peers import Peers
@@ -18,7 +20,8 @@ class Workspace:
         outboxes = [self._mailbox(peer, self.rank) for peer in range(self.ranks)]
         self.outboxes = self.inboxes if memory.mirrored else outboxes
         self.captured = False  # a CUDA graph holds its addresses
-        memory.buffers[self.rank][slot_bytes:].zero_()
+        own = memory.buffers[self.rank][slot_bytes:].zero_()
+        self.mailboxes = own[: self.ranks * MAILBOX_BYTES].view(torch.int64).view(self.ranks, -1)
 
     @staticmethod
     def size(ranks: int, slot_bytes: int) -> int:

@@ -6,16 +6,18 @@ branch only on what all lanes agree on. It runs alike in a warp of the matmul's 
 Each has a stand-in of the same name in `interpreter/`, so the code above them is the same on a GPU and a CPU.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from .state import MAX_RANKS
 
 
-@triton.jit
-def asm(code: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple, dtype: tl.constexpr = tl.int32) -> tl.tensor:
-    """PTX that the compiler must neither move nor drop."""
-    return tl.inline_asm_elementwise(code, constraints, operands, dtype=dtype, is_pure=False, pack=1)
+@tl.core.builtin
+def asm(code: str, constraints: str, operands: Any, dtype: Any = tl.int32, _semantic: Any = None) -> tl.tensor:
+    """PTX that the compiler must neither move nor drop. As a builtin, it serves both Triton and Gluon."""
+    return tl.inline_asm_elementwise(code, constraints, list(operands), dtype, False, 1, _semantic=_semantic)
 
 
 @triton.jit
