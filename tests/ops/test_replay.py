@@ -114,7 +114,7 @@ def _train(transport, k):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_replays_see_new_values(ranks, transport):
     assert min(ranks(3, "cuda").run(_train, transport, 64)) >= 15
-    assert max(ranks(3, "cuda").run(_train, transport, 63)) < 10  # the scatters copy their unaligned rows
+    assert min(ranks(3, "cuda").run(_train, transport, 63)) >= 15  # with the copies of the scatters' unaligned rows
 
 
 @pytest.mark.gpu

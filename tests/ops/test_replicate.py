@@ -253,7 +253,9 @@ def _assert_mirrored(way, a, b):
     """On the fake group every slot is this rank's own. With equal shares of rows, an average changes nothing."""
     (how, transport), ranks = way, dist.get_world_size()
     with by(transport):
-        result, product = call(("avg" if way in REDUCTIONS else how, transport), [a], [b], keep=True)
+        result, product = call(
+            ("avg" if way in REDUCTIONS else how, transport), [a], [b], keep=True, workspace_mib=8192.0
+        )
     assert_equal(product[-8:], a[-8:] @ b)
     parts = [result] if way in REDUCTIONS else result.chunk(ranks, int(how == "side by side"))
     assert all(torch.equal(part, product) for part in parts)

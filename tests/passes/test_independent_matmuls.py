@@ -1,5 +1,6 @@
 """Matmuls that `overlap_scheduling` moves into a fused reduce-scatter, to run while it travels."""
 
+from itertools import dropwhile
 from unittest import mock
 
 import pytest
@@ -150,8 +151,13 @@ def _with_two(path, transport):
     ):
         results = ops.call(op)
     assert_equal(results, [scatter(g @ w)[None], g @ w, g.T @ x, x.T @ y])
-    plans = [[type(step) for step in call.args[0]] for call in run.call_args_list]
-    return [kinds[kinds.index(steps.Copy) :].count(steps.Multiply) for kinds in plans if steps.Copy in kinds]
+    later = [list(dropwhile(lambda step: type(step) is not steps.Copy, call.args[0])) for call in run.call_args_list]
+    addresses = [result.data_ptr() for result in results[2:]]
+    return [
+        sum(type(step) is steps.Multiply and step.out.data_ptr() in addresses for step in each)
+        for each in later
+        if each
+    ]
 
 
 @pytest.mark.parametrize("where", PLACES)

@@ -127,10 +127,18 @@ def test_rank_that_dies_while_gpus_map_their_memory_gives_the_others_an_error():
         assert "rank 1 died" in pool.run(_die_in_set_up, dying=[1], timeout=100)[0]
 
 
+def _transport(trouble):
+    return overriding(transport=BULK if trouble == "another shape" else ENGINE)
+
+
+def _warm_up(operator, trouble, path):
+    with _transport(trouble):
+        exact.errors(operator, path=path).item()
+
+
 def _trap(operator, trouble, path):
     """On the copy engine, whose streams also wait. A rank that is killed in a call leaves its slot unreleased."""
-    with overriding(transport=BULK if trouble == "another shape" else ENGINE):
-        exact.errors(operator, path=path).item()
+    with _transport(trouble):
         dist.barrier()
         dist.group.WORLD._wait_for_pending_works()  # or NCCL's watchdog may ask the dead context, and abort
         leave_it_to_the_kernels(dist.group.WORLD)
@@ -144,9 +152,8 @@ def _trap(operator, trouble, path):
             exact.run(operator, *given, timeout_s=None, path=path).cpu()
         with pytest.raises(RuntimeError, match="CUDA error"):
             torch.cuda.synchronize()
-    while not groups.state_of(
-        dist.group.WORLD, given[1].device
-    ).peers.me.failure:  # which the watchdog is about to print
+    peers = groups.state_of(dist.group.WORLD, given[1].device).peers
+    while not peers.me.failure:  # which the watchdog is about to print
         time.sleep(0.05)
     time.sleep(0.5)
 
@@ -164,7 +171,8 @@ def _trap(operator, trouble, path):
 )
 def test_gpu_kernel_traps_and_the_watchdog_says_why(capfd, operator, trouble, path, cause):
     with Ranks(2, "cuda") as pool:
-        pool.run(_trap, operator, trouble, path, dying=[1] * (trouble != "another shape"), timeout=100)
+        pool.run(_warm_up, operator, trouble, path)  # compiling takes longer than the limit below on a busy machine
+        pool.run(_trap, operator, trouble, path, dying=[1] * (trouble != "another shape"), timeout=60)
     printed = capfd.readouterr().err
     assert f"tpbackend: {operator}" in printed
     assert cause in printed

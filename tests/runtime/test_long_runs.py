@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -164,3 +165,17 @@ def test_group_that_is_made_again_under_its_name_starts_afresh_and_leaks_nothing
             assert name == "0"
             assert later_held == held
             assert later_files < files + 2  # two lives later; gloo closes one socket in its own time
+
+
+def _find_the_old_page():
+    """NCCL makes a group without a barrier, so rank 1 can call in the new one while rank 0 still has the old."""
+    group = dist.new_group()
+    wrong = exact.errors("matmul_all_reduce", group=group)
+    time.sleep(0.3 * (dist.get_rank() == 0))
+    groups._close(groups._states[group])
+    time.sleep(0.1 * (dist.get_rank() == 0))
+    return int(wrong + exact.errors("matmul_all_reduce", group=group))
+
+
+def test_end_of_an_earlier_group_of_the_same_name_is_not_taken_for_a_death(ranks):
+    assert ranks(2).run(_find_the_old_page) == [0, 0]

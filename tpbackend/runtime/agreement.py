@@ -143,7 +143,7 @@ class Agreement:
         if not self.connected:
             self._in_store(lambda: peers.introduce(self._position()))
             if not call_id:
-                peers.wait(self._unconnected, self.peers.describe(message), "did not make the call within", timeout_s)
+                peers.wait(self._unconnected, peers.describe(message), "did not make the call within", timeout_s, False)
             if self.refusal or peers.page is None:
                 return Verdict.PLAIN if self.refusal else Verdict.PROPOSED
         commits = self.commits and message.joinable

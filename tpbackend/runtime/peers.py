@@ -144,12 +144,15 @@ class Peers:
         if lost := [f"rank {rank} {fate}" for rank, fate in self.lost().items() if rank in awaited]:
             raise PeerError(f"{call}: {'; '.join(lost)}")
 
-    def wait(self, missing: Callable[[], list[int]], call: str, what: str, timeout_s: float) -> None:
-        """Until no rank is `missing`, which should itself wait for a moment."""
+    def wait(self, missing: Callable[[], list[int]], call: str, what: str, timeout_s: float, met: bool = True) -> None:
+        """Until no rank is `missing`, which should itself wait for a moment.
+
+        Until the ranks have `met`, the page may be that of an earlier group of this name, whose end is no loss.
+        """
         deadline = time.monotonic() + timeout_s
         while ranks := missing():
             try:
-                self.check(call, ranks)
+                self.check(call, ranks if met else [])
             except PeerError:
                 if missing() == ranks:  # a rank may do its part and then end
                     raise
