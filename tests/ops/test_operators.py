@@ -9,6 +9,7 @@ import torch.distributed as dist
 from tests.support.operators import BULK, ENGINE, gather_matmul, matmul_scatter, settings, without_replays
 from tests.support.programs import assert_equal, calls_of
 from tests.support.ranks import device
+from tpbackend import ops
 from tpbackend.triton_kernels import launch
 from tpbackend.triton_kernels.fused import gather, scatter
 from tpbackend.triton_kernels.launch import steps, tuning
@@ -141,6 +142,14 @@ def test_empty_operands(ranks, kernels):
 def test_scatter_refuses_rows_that_the_ranks_do_not_divide(fake_group):
     with pytest.raises(ValueError, match="7 rows do not divide among 3 ranks"):
         matmul_scatter([torch.ones(1, 7, 4)], [torch.ones(4, 4)], "sum", settings("auto"))
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_kept_product_of_padded_rows_is_contiguous_as_its_fake_is(fake_group, length):
+    x, w = torch.randn(3 * length, 4), torch.randn(4, 5)
+    _, kept = ops.call(ops.MatmulReduceScatter(settings("aten"), [x], [w], x.dtype, keep=True, outer=3, inner=1))
+    assert kept.is_contiguous()
+    assert_equal(kept, x @ w)
 
 
 def _run_on_grid(programs):

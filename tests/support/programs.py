@@ -179,7 +179,8 @@ def check(function, *inputs, eager=None, tolerance=None, **options):
     number = zlib.crc32(getattr(function, "__qualname__", "").encode())
     if number % int(os.environ.get("DEFAULT_OPTIONS", 12)) == 0 and not {"passes", "codegen"} & set(options):
         dynamic = options.get("dynamic", False)
-        compare(torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=dynamic), originals)
+        with torch._inductor.config.patch(emulate_precision_casts=True):  # or Inductor skips roundings that eager makes
+            compare(torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=dynamic), originals)
     return compare(compile_program(function, **options), inputs)
 
 

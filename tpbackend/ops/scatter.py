@@ -84,7 +84,7 @@ class MatmulReduceScatter(ProductOp):
         result = result.view(outer, inner, n)
         if length < full:  # a bias, or an infinite weight, leaves something in the padding
             result[:, max(length - distributed.resolve_group(self.settings.group).rank() * inner, 0) :].zero_()
-            kept = [each.view(outer, full, n)[:, :length].reshape(outer * length, n) for each in kept]
+            kept = [each.view(outer, full, n)[:, :length].contiguous().view(-1, n) for each in kept]
         return [result, *kept, *[each.out for each in others]]
 
     def _send(self, product: torch.Tensor, pending: list[Multiply]) -> torch.Tensor:
