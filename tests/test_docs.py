@@ -16,6 +16,7 @@ import tpbackend
 from tests.support.pages import DOCS, blocks, save_files
 from tests.support.plugins import BUILT_IN
 from tests.test_install import OFFLINE, PIP, run
+from tpbackend import graph, ops, proofs, testing
 from tpbackend.pipeline import hooks, options, plugins
 
 ROOT = Path(__file__).parents[1]
@@ -130,7 +131,8 @@ def test_every_hook_option_pass_and_public_name_is_documented():
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
     hook_names = [name for name in vars(hooks) if name.startswith("tpbackend_")]
     methods = [name for name in vars(tpbackend.Context) if not name.startswith("_")]
-    names = {*hook_names, *options.NAMES, *BUILT_IN, *tpbackend.__all__, *methods}
+    names = {*hook_names, *options.NAMES, *BUILT_IN, *methods}
+    names.update(*(module.__all__ for module in (tpbackend, graph, ops, proofs, testing)))
     assert hook_names
     assert not names - set(re.findall(r"\w+", code))
 
@@ -144,3 +146,8 @@ def test_links_within_the_repository_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], name
+
+
+def test_operator_page_shows_the_examples_own_code():
+    source = (ROOT / "examples" / "plugin" / "fused_max.py").read_text()
+    assert [block.text in source for block in blocks("writing-an-operator.md")] == [True] * 4
