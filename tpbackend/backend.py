@@ -18,9 +18,7 @@ if not inductor.OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= i
 
 class Backend:
     __name__ = "tpbackend"
-
-    def __init__(self) -> None:
-        self._used_cuda_graphs = False
+    _used_cuda_graphs = False
 
     def __call__(
         self,
@@ -32,15 +30,15 @@ class Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         pipeline, rest = Pipeline.configure(options)
-        compiler = inductor.Inductor(rest.pop("mode", mode), rest)
+        settings = inductor.settings_of(rest, mode)
         compilation = history.Compilation.of(module)
         # A cache hit skips the pipeline, which would have told the peers of its options.
         collecting = store.collecting(compilation.program, compilation.records.append, pipeline.announce)
         if pipeline.options.codegen == "eager":
             compiled = inductor.compile_eagerly(module, inputs, collecting(pipeline))
         else:
-            self._used_cuda_graphs |= compiler.uses_cuda_graphs
-            compiled = inductor.compile_with(module, inputs, pipeline.settings_for(compiler), collecting)
+            self._used_cuda_graphs |= inductor.uses_cuda_graphs(settings)
+            compiled = inductor.compile_with(module, inputs, pipeline.added_to(settings), collecting)
         history.compilations().append(compilation)
         return compilation.counting_layers(compiled, inputs)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from .compat.inductor import Inductor
+from .compat import inductor
 from .pipeline import standalone
 from .pipeline.runner import Pipeline
 
@@ -20,7 +20,7 @@ def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     pipeline, rest = Pipeline.configure(options, codegen="inductor")
     if pipeline.options.codegen != "inductor":
         raise ValueError("inductor_configs cannot take codegen='eager', since Inductor generates the code")
-    return pipeline.settings_for(Inductor(rest.pop("mode", None), rest))
+    return pipeline.added_to(inductor.settings_of(rest))
 
 
 def optimize(graph_module: fx.GraphModule, options: Mapping[str, Any] | None = None) -> fx.GraphModule:
@@ -31,12 +31,8 @@ def optimize(graph_module: fx.GraphModule, options: Mapping[str, Any] | None = N
     """
     pipeline, rest = Pipeline.configure(options, codegen="eager")
     if rest:
-        raise ValueError(
-            f"option {next(iter(rest))!r} is Inductor's, which optimize does not run; see inductor_configs"
-        )
+        name = next(iter(rest))
+        raise ValueError(f"option {name!r} is Inductor's, which optimize does not run; see inductor_configs")
     module = standalone.prepared(graph_module)
-    pipeline = dataclasses.replace(pipeline, phase=standalone.phase_of(module.graph))
-    for each in standalone.graph_modules(module):
-        pipeline(each.graph)
-        each.recompile()
+    inductor.rewrite_graphs(module, dataclasses.replace(pipeline, phase=standalone.phase_of(module.graph)))
     return module

@@ -79,9 +79,8 @@ def passes() -> Finding:
         return Finding(FAILED, str(error), "correct or unset that variable")
     text = ", ".join(f"{count} from {origin}" for origin, count in Counter(each.origin for each in available).items())
     if off := [name for name, on in options.passes.items() if not on]:
-        return Finding(
-            WARNING, f"{text}; switched off: {', '.join(off)}", "unless you mean that, unset TPBACKEND_PASSES"
-        )
+        fix = "unless you mean that, unset TPBACKEND_PASSES"
+        return Finding(WARNING, f"{text}; switched off: {', '.join(off)}", fix)
     return Finding(OK, text)
 
 
@@ -91,9 +90,8 @@ def compiler(gpus: int) -> Finding:
     names = [os.environ[variable]] if os.environ.get(variable) else usual
     if path := next(filter(None, map(shutil.which, names)), None):
         return Finding(OK, path)
-    return Finding(
-        FAILED, f"{' or '.join(names)} is not found", f"install {usual[0]}, or name a compiler in {variable}"
-    )
+    fix = f"install {usual[0]}, or name a compiler in {variable}"
+    return Finding(FAILED, f"{' or '.join(names)} is not found", fix)
 
 
 def gpu_count(device: str) -> int:

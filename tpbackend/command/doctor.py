@@ -79,10 +79,9 @@ def _check_machine(device: str, timeout_s: float) -> tuple[dict[str, Finding], i
     (outcome,) = _run("checks", [[device]], os.environ, timeout_s)
     said = {key: value for note in outcome.notes for key, value in note.items()}
     gpus = said.pop("gpus", None)
-    findings = {
-        topic: Finding(*found) if found else outcome.failure("the check", timeout_s) for topic, found in said.items()
-    }
-    return findings or {"Python": outcome.failure("the check", timeout_s)}, gpus
+    unfinished = outcome.failure("the check", timeout_s)
+    findings = {topic: Finding(*found) if found else unfinished for topic, found in said.items()}
+    return findings or {"Python": unfinished}, gpus
 
 
 def _try_operators(device: str, ranks: int, timeout_s: float) -> Finding:

@@ -1,7 +1,7 @@
 """Dynamo: its graph breaks and its frames."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ def as_break(message: object, stack: Any) -> Break:
 
 
 def breaks() -> list[Break]:
-    """The latest after which Dynamo went on tracing, the oldest first."""
+    """The latest graph breaks after which Dynamo went on tracing, the oldest first."""
     return [as_break(each.reason, each.user_stack) for each in utils.graph_break_reasons[-256:] if each.user_stack]
 
 
@@ -49,14 +49,9 @@ def calls_module(code: CodeType) -> bool:
     return code is _MODULE_CALL
 
 
-def runs_hooks(stack: Sequence[CodeType]) -> bool:
-    """Whether a module with hooks is called untraced, between the innermost of these frames and `torch.compile`."""
-    for code in stack:
-        if enters_compiled(code):
-            break
-        if code in _MODULE_CALL.co_consts:
-            return True
-    return False
+def runs_hooks(code: CodeType) -> bool:
+    """Whether this is the inner function by which `nn.Module` calls a module that has hooks."""
+    return code in _MODULE_CALL.co_consts
 
 
 def enters_compiled(code: CodeType) -> bool:

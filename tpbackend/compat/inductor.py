@@ -6,13 +6,18 @@ import functools
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
@@ -61,8 +66,6 @@ def trace_artifact(name: str, text: Callable[[], str]) -> None:
 
 def current_phase() -> str:
     """Whether aot_autograd is compiling a forward, a backward or an inference graph."""
-    from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
-
     name = "_".join(get_aot_compilation_context()[0])
     return next((phase for phase in ("backward", "forward") if phase in name), "inference")
 
@@ -116,70 +119,57 @@ def _users_passes(setting: Any) -> list[Any]:
     return [setting] if setting else []
 
 
-class _PaddingPause(threading.local):
-    """Each rank pads matmuls by its own timings, so ranks would differ in what they can fuse.
+def settings_of(options: Mapping[str, Any], mode: str | None = None) -> dict[str, Any]:
+    """Inductor's settings for these options, checked as `torch.compile` does. The option "mode" overrides `mode`."""
+    rest = {name: value for name, value in options.items() if name != "mode"}
+    return torch._TorchCompileInductorWrapper(options.get("mode", mode), rest, None).config
 
-    Inductor pads between its two hooks on the joint graph, the first graph to show DTensor's collectives.
+
+def with_passes(
+    settings: Mapping[str, Any],
+    rewrite: Callable[[fx.Graph], None],
+    key: str | None,
+    communicates: Callable[[fx.Graph], bool],
+    prepare_joint: Callable[[fx.Graph], None],
+) -> dict[str, Any]:
+    """`settings`, and those under which Inductor calls `rewrite` on each graph.
+
+    A joint graph that communicates goes to `prepare_joint` just before it is partitioned, and its matmuls are not
+    padded: each rank pads by its own timings, so ranks would differ in what they can fuse. Inductor pads between its
+    two hooks on the joint graph, the first graph to show DTensor's collectives.
     """
+    padding = threading.local()
 
-    paused = False
+    def setting(name: str) -> Any:
+        return settings.get(name, getattr(config, name))
 
-    def __init__(self, communicates: Callable[[fx.Graph], bool]) -> None:
-        self.communicates = communicates
+    def begin_joint(joint: fx.Graph) -> None:
+        if config.shape_padding and communicates(joint):
+            padding.paused, config.shape_padding = True, False
 
-    def begin(self, joint: fx.Graph) -> None:
-        if config.shape_padding and self.communicates(joint):
-            self.paused, config.shape_padding = True, False
+    def finish_joint(joint: fx.Graph) -> None:
+        if getattr(padding, "paused", False):
+            padding.paused, config.shape_padding = False, True
+        if communicates(joint):
+            prepare_joint(joint)
 
-    def end(self, joint: fx.Graph) -> None:
-        if self.paused:
-            self.paused, config.shape_padding = False, True
+    if not setting("use_post_grad_passes"):
+        warnings.warn("tpbackend's passes cannot run while Inductor's use_post_grad_passes is off", stacklevel=1)
+    hooks = {
+        "joint_custom_pre_pass": begin_joint,
+        "joint_custom_post_pass": finish_joint,
+        "post_grad_custom_post_pass": rewrite,
+    }
+    return {
+        **settings,
+        **{hook: _Chained(_users_passes(setting(hook)), ours, key) for hook, ours in hooks.items()},
+        "shape_padding": setting("shape_padding"),  # so that it is restored even if a compilation fails
+        "_micro_pipeline_tp": False,
+    }
 
 
-class Inductor:
-    """Inductor with a mode and options, which it checks as `torch.compile` does."""
-
-    def __init__(self, mode: str | None, options: Mapping[str, Any]) -> None:
-        self._wrapper = torch._TorchCompileInductorWrapper(mode, dict(options), None)
-
-    def _setting(self, name: str) -> Any:
-        return self._wrapper.config.get(name, getattr(config, name))
-
-    def settings(
-        self,
-        rewrite: Callable[[fx.Graph], None],
-        key: str | None,
-        communicates: Callable[[fx.Graph], bool],
-        prepare_joint: Callable[[fx.Graph], None],
-    ) -> dict[str, Any]:
-        """The mode and options, and the settings under which Inductor calls `rewrite` on each graph.
-
-        A joint graph that communicates goes to `prepare_joint` just before it is partitioned.
-        """
-        if not self._setting("use_post_grad_passes"):
-            warnings.warn("tpbackend's passes cannot run while Inductor's use_post_grad_passes is off", stacklevel=1)
-        pause = _PaddingPause(communicates)
-
-        def finish_joint(joint: fx.Graph) -> None:
-            pause.end(joint)
-            if communicates(joint):
-                prepare_joint(joint)
-
-        hooks = {
-            "joint_custom_pre_pass": pause.begin,
-            "joint_custom_post_pass": finish_joint,
-            "post_grad_custom_post_pass": rewrite,
-        }
-        return {
-            **self._wrapper.config,
-            **{hook: _Chained(_users_passes(self._setting(hook)), ours, key) for hook, ours in hooks.items()},
-            "shape_padding": self._setting("shape_padding"),  # so that it is restored even if a compilation fails
-            "_micro_pipeline_tp": False,
-        }
-
-    @property
-    def uses_cuda_graphs(self) -> bool:
-        return bool(self._wrapper.config.get("triton.cudagraphs", config.triton.cudagraphs))
+def uses_cuda_graphs(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
 def compile_with(
@@ -192,17 +182,7 @@ def compile_with(
     return around(compile_fx)(module, inputs, inner, settings)  # type: ignore[return-value]
 
 
-@contextlib.contextmanager
-def without_caches() -> Iterator[None]:
-    from torch._functorch import config as aot_config
-
-    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        yield
-
-
 def _boxed(half: fx.GraphModule, compile_half: HalfCompiler, rewrite: Callable[[], None]) -> Callable[..., Any]:
-    from torch._functorch.aot_autograd import make_boxed_func
-
     with _disable_current_modes():  # a backward is compiled under the modes that it first runs under
         return make_boxed_func(compile_half(half, rewrite))
 
@@ -235,6 +215,17 @@ def reset_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
+def graph_modules(module: torch.nn.Module) -> list[fx.GraphModule]:
+    """The branches of a cond, and the like, are modules of their own."""
+    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+
+
+def rewrite_graphs(module: fx.GraphModule, rewrite: Callable[[fx.Graph], None]) -> None:
+    for each in graph_modules(module):
+        rewrite(each.graph)
+        each.recompile()
+
+
 def compile_eagerly(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -242,20 +233,11 @@ def compile_eagerly(
     compile_half: HalfCompiler | None = None,
 ) -> Callable[..., Any]:
     """Split into forward and backward as Inductor would, then run each rewritten graph node by node."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._dynamo.backends.debugging import boxed_nop
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    def passes(half: fx.GraphModule) -> None:
-        for each in list(half.modules()):  # the branches of a cond, and the like, are modules of their own
-            if isinstance(each, fx.GraphModule):
-                rewrite(each.graph)
-                each.recompile()
 
     def compiler(half: fx.GraphModule, half_inputs: list[torch.Tensor]) -> Callable[..., Any]:
         if compile_half:
-            return _boxed(half, compile_half, functools.partial(passes, half))
-        passes(half)
+            return _boxed(half, compile_half, functools.partial(rewrite_graphs, half, rewrite))
+        rewrite_graphs(half, rewrite)
         return without_autocast(boxed_nop(half, half_inputs))
 
     return aot_autograd(

@@ -11,8 +11,10 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, utils
+from torch._dynamo import config, eval_frame, exc, pgo, utils
+from torch._dynamo.convert_frame import ConvertFrameAssert, catch_errors_wrapper, convert_frame, convert_frame_assert
 from torch._dynamo.hooks import Hooks
+from torch._functorch import config as aot_config
 
 from .dynamo import Break, as_break, enters_compiled
 
@@ -48,13 +50,11 @@ class _Callback:
     """Compiles frames as a user's callback would, but with another backend."""
 
     def __init__(self, owner: "OtherBackend", original: Any, compiler: Compiler) -> None:
-        whole = isinstance(getattr(original, "_torchdynamo_orig_backend", None), convert_frame.ConvertFrameAssert)
+        fullgraph = isinstance(getattr(original, "_torchdynamo_orig_backend", None), ConvertFrameAssert)
         hooks = Hooks()
-        convert: Any = (
-            convert_frame.convert_frame_assert(compiler) if whole else convert_frame.convert_frame(compiler, hooks)
-        )
+        convert: Any = convert_frame_assert(compiler) if fullgraph else convert_frame(compiler, hooks)
         self._owner = owner
-        self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(convert, hooks)
+        self._torchdynamo_orig_backend = catch_errors_wrapper(convert, hooks)
 
     def __call__(self, frame: Any, entries: Any, state: Any) -> Any:
         code, owner = frame.f_code, self._owner
@@ -72,7 +72,7 @@ class _Callback:
 
 
 class OtherBackend:
-    """Meanwhile every `torch.compile` uses another backend. Afterwards Dynamo is as it was."""
+    """Inside `running`, every `torch.compile` uses another backend, uncached. Afterwards Dynamo is as it was."""
 
     def __init__(self, compiler_for: Callable[[Region], Compiler]) -> None:
         self._compiler_for = compiler_for
@@ -109,6 +109,7 @@ class OtherBackend:
                 # Dynamo makes a size dynamic once it has seen it change, and must not learn that from a dry run.
                 mock.patch.object(pgo, "_CODE_STATE", copy.deepcopy(pgo.get_code_state())),
                 config.patch(automatic_dynamic_local_pgo=False, automatic_dynamic_remote_pgo=False),
+                aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
             ):
                 yield
         finally:

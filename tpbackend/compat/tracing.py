@@ -24,9 +24,7 @@ _torch: Any = torch  # its stubs lack the queries of functionalization
 # What torch.export leaves for a `no_grad` or an `autocast` block.
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
-
-def wraps_tensors(value: object) -> bool:
-    return is_traceable_wrapper_subclass(value)
+wraps_tensors = is_traceable_wrapper_subclass
 
 
 def checks_inputs(node: fx.Node) -> bool:

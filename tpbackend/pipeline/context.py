@@ -51,11 +51,11 @@ class Context:
         self._note(collective, how).outcome = "in place"
 
     def merged(self, collective: Collective, into: Collective) -> None:
-        """It is gone, and shares the outcome of the collective that took over its work."""
+        """`collective` is gone, and shares the outcome of `into`, which took over its work."""
         self._note(collective, f"merged into {into.name}", nodes=(into.name,)).merged_into = self._record.entry(into)
 
     def left(self, collective: Collective, refusal: Refusal, *, on_purpose: bool = False) -> None:
-        """One that is left `on_purpose` is not `fusable` for later passes, and `strict` accepts it."""
+        """A collective that is left `on_purpose` is not `fusable` for later passes, and `strict` accepts it."""
         obstacle = next((self._record.locate(node) for node in refusal.nodes if node.op == "call_function"), None)
         names = tuple(node.name for node in refusal.nodes)
         self._note(collective, refusal.reason, nodes=names, fix=refusal.fix, obstacle=obstacle).on_purpose |= on_purpose
@@ -66,11 +66,10 @@ class Context:
             entry.notes.append(Note(self._source, text))
 
     def obstacle(self, collective: Collective) -> Refusal | None:
-        """What rules out a fused operator in its place, whatever the graph around it."""
+        """What rules out a fused operator in the collective's place, whatever the graph around it."""
         if reason := self._left_groups.get(collective.group or ""):
-            return Refusal(
-                f"its group cannot fuse: {reason}", "use a group of up to 8 ranks with peer access, on one host"
-            )
+            fix = "use a group of up to 8 ranks with peer access, on one host"
+            return Refusal(f"its group cannot fuse: {reason}", fix)
         return self._obstacle
 
     def fusable(
@@ -80,9 +79,8 @@ class Context:
         for collective in collectives:
             if (entry := self._record.entry(collective)).on_purpose or (proof := prove(collective)) is None:
                 continue
-            if (obstacle := self.obstacle(collective)) and (
-                not isinstance(proof, Refusal) or beside_matmul(collective)
-            ):
+            obstacle = self.obstacle(collective)
+            if obstacle and (not isinstance(proof, Refusal) or beside_matmul(collective)):
                 entry.group_obstacle = self._left_groups.get(collective.group or "", "")
                 self.left(collective, obstacle, on_purpose=bool(entry.group_obstacle))
             elif isinstance(proof, Refusal):
@@ -91,16 +89,13 @@ class Context:
                 yield collective, proof
 
     def settings(self, collective: Collective, kind: type[FusedOp] | None = None) -> Settings:
-        """Of an operator in the collective's place."""
+        """The settings for a fused operator in the collective's place."""
         options, group = self.options, find_group(collective.group)
-        ranks, path = (
-            collective.ranks or (group.size() if group else 1),
-            "auto" if options.fuse == "auto" else "overlapped",
-        )
+        ranks = collective.ranks or (group.size() if group else 1)
+        path = "auto" if options.fuse == "auto" else "overlapped"
         how = (options.kernels, options.timeout_s, path, options.profile, options.workspace_mib)
-        return Settings(
-            str(collective.group), ranks, *how, call_id=f"{self._graph_id} {collective.name} {kind and kind.name}"
-        )
+        call_id = f"{self._graph_id} {collective.name} {kind and kind.name}"
+        return Settings(str(collective.group), ranks, *how, call_id=call_id)
 
     def emit(
         self, kind: type[FusedOp], collective: Collective, before: fx.Node | None = None, /, **operands: Any

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..compat.inductor import graph_modules
+
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?! *File ") +(.*))?')
 _PLUMBING = {"L", "G", "getattr", "_modules", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _NOT_THE_USERS = (
@@ -76,11 +78,9 @@ class Program:
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
-        graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-        calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
-        names = (
-            node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "") for node in calls
-        )
+        calls = [node for each in graph_modules(module) for node in each.graph.nodes if node.op.startswith("call_")]
+        targets = (node.target for node in calls)
+        names = (target if isinstance(target, str) else getattr(target, "__name__", "") for target in targets)
         self.digest = zlib.crc32(" ".join(names).encode())
         self.locations = [location_of(node) for node in calls]
         self.positions = {location: position for position, location in reversed(list(enumerate(self.locations)))}

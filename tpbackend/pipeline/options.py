@@ -52,10 +52,8 @@ def unknown(what: str, value: object, valid: Collection[str]) -> ValueError:
 def _from_text(name: str, text: str, variable: str) -> object:
     if name == "passes":
         switches = [switch.strip() for switch in text.split(",") if switch.strip()]
-        if unsigned := [switch for switch in switches if switch[0] not in "+-"]:
-            raise ValueError(
-                f"{variable} has {unsigned[0]!r}; write '+{unsigned[0]}' for on or '-{unsigned[0]}' for off"
-            )
+        if bare := next((switch for switch in switches if switch[0] not in "+-"), None):
+            raise ValueError(f"{variable} has {bare!r}; write '+{bare}' for on or '-{bare}' for off")
         return {switch[1:]: switch[0] == "+" for switch in switches}
     if name in _NUMBERS:
         try:
@@ -97,7 +95,7 @@ def _checked(name: str, value: Any, origin: str, pass_names: Collection[str]) ->
 
 
 def _check_variables(pass_names: Collection[str]) -> None:
-    """One that is close to an option's is a slip. Any other may be a plugin's, or another program's."""
+    """A variable whose name is close to an option's is a typo. Any other may be a plugin's, or another program's."""
     for variable in os.environ:
         prefix, _, name = variable.lower().partition("_")
         if prefix != "tpbackend" or (name in NAMES and variable.isupper()):

@@ -31,9 +31,8 @@ class Installed:
 
     def __post_init__(self) -> None:
         name, stage, apply = (getattr(self.rewrite, member, None) for member in ("name", "stage", "apply"))
-        if isinstance(self.rewrite, type) or not (
-            isinstance(name, str) and isinstance(stage, Stage) and callable(apply)
-        ):
+        complete = isinstance(name, str) and isinstance(stage, Stage) and callable(apply)
+        if isinstance(self.rewrite, type) or not complete:
             what = "an object with a name, a stage (a tpbackend.Stage) and apply()"
             raise TypeError(f"{self.rewrite!r} of package {self.origin!r} must be {what}")
 
@@ -82,7 +81,7 @@ def unregister_pass(name: str) -> None:
 
 
 def _supersedes(new: Installed, old: Installed) -> bool:
-    # A cell that runs again makes new code, whereas classes from one loop or one factory share theirs.
+    # A notebook cell that runs again makes new code, whereas classes from one loop or one factory share theirs.
     codes = [getattr(getattr(type(each.rewrite), "apply", None), "__code__", None) for each in (new, old)]
     redefined = repr(type(new.rewrite)) == repr(type(old.rewrite)) and codes[0] is not codes[1]
     return new.origin == old.origin and (redefined or new.rewrite.name == old.rewrite.name)
@@ -99,7 +98,7 @@ def _refuse_clashes(passes: Iterable[Installed]) -> None:
 
 @functools.cache
 def source_digest(package: str) -> str | None:
-    """Of all its Python files. It is taken once: a later edit does not change the code that this process runs."""
+    """Of the package's Python files, and taken once: a later edit does not change the code that this process runs."""
     top = sys.modules.get(package)
     roots = [Path(folder) for folder in getattr(top, "__path__", ())]
     # In a checkout, our own passes and kernels are behind symbolic links, which rglob does not follow.
@@ -144,7 +143,7 @@ def _answers(hook: Any, origins: dict[object, str]) -> Iterator[tuple[Any, Any, 
 
 
 def _packaged() -> Iterator[Installed]:
-    """It also registers the packages' operators."""
+    """The passes of all installed packages, whose operators this also registers."""
     manager, origins = _manager()
     for kind, _, origin in _answers(manager.hook.tpbackend_ops, origins):
         if not (isinstance(kind, type) and issubclass(kind, FusedOp) and str(getattr(kind, "name", "")).isidentifier()):
@@ -162,9 +161,8 @@ def discover() -> list[Installed]:
     passes = [*_packaged(), *_registry.passes.values()]
     _refuse_clashes(passes)
     _registry.in_use = True
-    return sorted(
-        passes, key=lambda each: (each.rewrite.stage, "" if each.origin == "tpbackend" else each.rewrite.name)
-    )
+    passes.sort(key=lambda each: (each.rewrite.stage, "" if each.origin == "tpbackend" else each.rewrite.name))
+    return passes
 
 
 def switches(passes: Iterable[Installed]) -> list[str]:

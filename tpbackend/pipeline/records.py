@@ -79,7 +79,7 @@ class DrawnNode(NamedTuple):
 
 
 class Record:
-    """It is made before the passes run, and finished after them."""
+    """The decisions on one graph. It is made before the passes run, and finished after them."""
 
     def __init__(self, graph: fx.Graph, phase: str) -> None:
         self.phase = phase
@@ -125,9 +125,8 @@ class Record:
             if options.fuse == "auto" and (op := operator_of(node, fake=True)) and op.paths and op.settings.ranks > 1:
                 values = [each.meta["val"] for each in node.all_input_nodes]
                 static = all(isinstance(value, torch.Tensor) and not varies(value) for value in values)
-                self._calls[node].estimate = (
-                    estimate(op, values[0].device) if static else "chosen for each call, from its sizes"
-                )
+                text = estimate(op, values[0].device) if static else "chosen for each call, from its sizes"
+                self._calls[node].estimate = text
         for collective in collectives(graph):
             self.entry(collective).edge = _edge(collective, self.phase)
         for entry in self.entries.values():
@@ -143,10 +142,8 @@ class Record:
         positions, drawn = {node: position for position, node in enumerate(nodes)}, []
         for node in nodes:
             operator, value = operator_name(node), node.meta.get("val")
-            role, inputs = (
-                _role(node, operator),
-                [positions[each] for each in node.all_input_nodes if each in positions],
-            )
+            role = _role(node, operator)
+            inputs = [positions[each] for each in node.all_input_nodes if each in positions]
             location, shape = None if role in ("move", "other") else self.locate(node), ""
             if location and isinstance(value, torch.Tensor):
                 shape = f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
@@ -173,13 +170,12 @@ def _fix(entry: Entry, options: Options) -> str:
         return "start a collective for each tensor: coalesced ones do not fuse"
     if (name := _FUSING_PASS.get(entry.kind)) is None:
         return "none: only all-gathers, reduce-scatters and all-reduces fuse"
-    return (
-        "; ".join(note.fix for note in entry.notes if note.fix) if options.is_on(name) else f"switch the pass {name} on"
-    )
+    fixes = "; ".join(note.fix for note in entry.notes if note.fix)
+    return fixes if options.is_on(name) else f"switch the pass {name} on"
 
 
 def _edge(collective: Collective, phase: str) -> str:
-    """A backward graph runs from the forward graph's end to its start."""
+    """The value of `Entry.edge`. A backward graph runs from the forward graph's end to its start."""
     if collective.kind.name.lower() not in _FUSING_PASS or beside_matmul(collective):
         return ""
     if collective.kind is Kind.ALL_GATHER:

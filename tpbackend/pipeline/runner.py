@@ -64,13 +64,12 @@ class Pipeline:
         machine = (sorted(self.left_groups), self.fast_link)
         return hashlib.sha256(repr((self.options, settings, sources, machine)).encode()).hexdigest()
 
-    def settings_for(self, compiler: inductor.Inductor) -> dict[str, Any]:
-        """The settings under which Inductor runs this pipeline."""
+    def added_to(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Inductor's `settings`, and those under which it runs this pipeline."""
+        return inductor.with_passes(settings, self, self.cache_key(), _communicates, self._rewrite_joint)
 
-        def prepare_joint(graph: fx.Graph) -> None:
-            self.rewrite(graph, Record(graph, "joint"), [Stage.JOINT])
-
-        return compiler.settings(self, self.cache_key(), _communicates, prepare_joint)
+    def _rewrite_joint(self, graph: fx.Graph) -> None:
+        self.rewrite(graph, Record(graph, "joint"), [Stage.JOINT])
 
     def __call__(self, graph: fx.Graph) -> None:
         record = Record(graph, phase := self.phase or inductor.current_phase())
@@ -114,9 +113,8 @@ class Pipeline:
 
     def _obstacle_to_fusing(self) -> Refusal | None:
         if inductor.compiling_ahead_of_time():
-            return Refusal(
-                "AOTInductor cannot call the fused operators, which need Python", "run it under torch.compile"
-            )
+            reason = "AOTInductor cannot call the fused operators, which need Python"
+            return Refusal(reason, "run it under torch.compile")
         if self.options.codegen == "inductor" and not self.phase and inductor.dtypes_are_unsure():
             reason = "Inductor compiles this graph inside an autocast, and so misreads its dtypes"
             return Refusal(reason, 'call backward() outside the autocast, or compile with backend="tpbackend"')
@@ -144,9 +142,8 @@ class Pipeline:
         exposed = [each for each in collectives(graph) if not (started_beside(each) or each.group in self.left_groups)]
         entries = [record.entry(each) for each in exposed if beside_matmul(each)]
         if lines := "".join(f"\n  {entry.name}: {entry.reason}" for entry in entries if not entry.on_purpose):
-            raise RuntimeError(
-                f"strict=True, but the {record.phase} graph keeps collectives beside a matmul unfused:{lines}"
-            )
+            problem = f"the {record.phase} graph keeps collectives beside a matmul unfused"
+            raise RuntimeError(f"strict=True, but {problem}:{lines}")
 
 
 def _slots(rewrite: object) -> dict[str, object]:

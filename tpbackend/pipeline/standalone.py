@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ..compat import tracing
+from ..compat.inductor import graph_modules
 from ..compat.tensors import map_tensors, tensors_in
 from ..graph.aliases import mutates
 
@@ -35,11 +36,6 @@ class Optimized(fx.GraphModule):
             outputs = super().__call__(*args, **kwargs)
         sources = [each for each in (*tensors_in((args, kwargs)), *self.parameters()) if each.requires_grad]
         return map_tensors(lambda output: _NoBackward.apply(output, *sources), outputs) if sources else outputs
-
-
-def graph_modules(module: torch.nn.Module) -> list[fx.GraphModule]:
-    """The branches of a cond, and the like, are modules of their own."""
-    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
 
 
 def phase_of(graph: fx.Graph) -> str:

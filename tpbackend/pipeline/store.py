@@ -47,7 +47,7 @@ _collector = _Collector()
 
 
 def publish(record: Record) -> None:
-    """It stays in a counter of Inductor's, which stores that with the graph, until `collect` takes it."""
+    """Put the record in a counter that Inductor caches with the graph, where it stays until `collect` takes it."""
     program = _collector.program
     positions = [program.positions.get(each) if program else None for each in record.locations]
     token = uuid.uuid4().hex  # keeps equal graphs apart

@@ -18,22 +18,17 @@ def show_graph(graph: fx.Graph, name: str) -> None:
     inductor.trace_artifact(f"tpbackend_{name}", lambda: graph.python_code("self", verbose=True).src)
 
 
-def _calls(graph: fx.Graph) -> dict[fx.Node, tuple[object, ...]]:
-    return {node: (node.target, node.args, node.kwargs) for node in graph.nodes}
+def _calls(graph: fx.Graph) -> list[tuple[object, ...]]:
+    return [(node.target, node, node.args, node.kwargs) for node in graph.nodes]
 
 
-def _changes(before: dict[fx.Node, tuple[object, ...]], after: dict[fx.Node, tuple[object, ...]]) -> str:
-    def operators(calls: dict[fx.Node, tuple[object, ...]]) -> Counter[str]:
-        return Counter(
-            getattr(target, "__name__", str(target)).removesuffix(".default") for target, *_ in calls.values()
-        )
+def _changes(before: list[tuple[object, ...]], after: list[tuple[object, ...]]) -> str:
+    def operators(calls: list[tuple[object, ...]]) -> Counter[str]:
+        return Counter(getattr(target, "__name__", str(target)).removesuffix(".default") for target, *_ in calls)
 
-    if list(before.items()) == list(after.items()):
-        return "no change"
     old, new = operators(before), operators(after)
-    parts = [
-        f"{sign}{count} {name}" for sign, names in (("+", new - old), ("-", old - new)) for name, count in names.items()
-    ]
+    parts = [f"+{count} {name}" for name, count in (new - old).items()]
+    parts += [f"-{count} {name}" for name, count in (old - new).items()]
     return f"{len(before)} nodes became {len(after)} ({', '.join(parts) or 'the same operators, moved or rewired'})"
 
 
@@ -45,6 +40,7 @@ def shown_pass(graph: fx.Graph, name: str, phase: str) -> Iterator[None]:
     before, start = _calls(graph), time.perf_counter()
     yield
     milliseconds, after = (time.perf_counter() - start) * 1000, _calls(graph)
-    log.debug("%s took %.1f ms on the %s graph: %s", name, milliseconds, phase, _changes(before, after))
-    if list(before.items()) != list(after.items()):
+    changes = "no change" if before == after else _changes(before, after)
+    log.debug("%s took %.1f ms on the %s graph: %s", name, milliseconds, phase, changes)
+    if before != after:
         show_graph(graph, f"{phase}_after_{name}")

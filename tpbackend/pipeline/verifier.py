@@ -114,8 +114,6 @@ class Verifier:
         if known and _outputs(self.graph) != self.outputs:
             faults.append(f"the graph returns {_outputs(self.graph)} in place of {self.outputs}")
         if self.thorough and functional:
-            writers = (
-                node for node in self.graph.nodes if mutates(node) and self.calls.get(node, ())[:1] != (node.target,)
-            )
-            faults += [f"{node.name} writes to memory before the MUTATE stage" for node in writers]
+            new = (node for node in self.graph.nodes if self.calls.get(node, ())[:1] != (node.target,))
+            faults += [f"{node.name} writes to memory before the MUTATE stage" for node in new if mutates(node)]
         return [*faults, *_messages_are_the_programs(self.graph)]

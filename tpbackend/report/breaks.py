@@ -1,8 +1,8 @@
 """Find out why code is in another graph than its neighbour, or in none."""
 
-import os
 import re
 import sys
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ def _cause(found: dynamo.Break) -> Cause:
     text = re.sub(r" at 0x[0-9a-f]+", "", text)
     text = text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "..."
     file, line, _ = next((frame for frame in reversed(found.frames) if is_users(frame[0])), found.frames[0])
-    place = f"{os.path.basename(file)}:{line}"
+    place = Location(file=file, line=line).place
     return Cause(f"a graph break at {place} ({text.rstrip('.')})", f"remove the graph break at {place}")
 
 
@@ -75,24 +75,20 @@ def _break_in(code: CodeType, line: int, known: list[dynamo.Break]) -> Cause | N
     return found and _cause(found)
 
 
-def _break_on(stack: Stack, known: list[dynamo.Break]) -> Cause | None:
-    for code, line in stack.frames:
-        if dynamo.enters_compiled(code):
-            break
+def _cause_on(stack: Stack, known: list[dynamo.Break]) -> Cause | None:
+    """The graph break, or else the hooks, in the frames between the innermost and `torch.compile`."""
+    frames = list(takewhile(lambda frame: not dynamo.enters_compiled(frame[0]), stack.frames))
+    for code, line in frames:
         if cause := _break_in(code, line, known):
             return cause
-    return None
-
-
-def _in_compiled(stack: Stack) -> bool:
-    return any(dynamo.enters_compiled(code) for code, _ in stack.frames)
+    return _HOOKS if any(dynamo.runs_hooks(code) for code, _ in frames) else None
 
 
 def origin_of(module: fx.GraphModule) -> Origin:
     """Call this while Dynamo waits for its backend."""
     stack, (code, variables), ending = live_stack(), dynamo.traced_frame(), dynamo.ending_break(module)
     owner = variables["self"] if isinstance(variables.get("self"), torch.nn.Module) else stack.module
-    # A decorator's wrapper has it among its `*args`.
+    # A decorator's wrapper has the module among its `*args`.
     firsts = {f"{key}.0": value[0] for key, value in variables.items() if type(value) is tuple and value}
     root = next((key for key, value in {**variables, **firsts}.items() if value is owner is not None), "self")
     function, name = code and (code.co_filename, code.co_firstlineno), "" if owner is None else type(owner).__name__
@@ -101,22 +97,17 @@ def origin_of(module: fx.GraphModule) -> Origin:
 
 def _why_apart(code: CodeType, stack: Stack) -> Cause | None:
     """Why Dynamo is compiling this code by itself. None if it is what the user gave to `torch.compile`."""
-    known = dynamo.breaks()
     if resumed := _RESUMED.match(code.co_name):
-        return _break_in(code, int(resumed[2]), known)
-    if cause := _break_on(stack, known):
-        return cause
-    return _HOOKS if dynamo.runs_hooks([each for each, _ in stack.frames]) else None
+        return _break_in(code, int(resumed[2]), dynamo.breaks())
+    return _cause_on(stack, dynamo.breaks())
 
 
 def why_eager(stack: Stack, skipped: list[dynamo.Break]) -> Cause:
     if dynamo.is_disabled():
         return _DISABLED
-    if not _in_compiled(stack):
+    if not any(dynamo.enters_compiled(code) for code, _ in stack.frames):
         return _NOT_COMPILED
-    if cause := _break_on(stack, [*dynamo.breaks(), *skipped]):
-        return cause
-    return _HOOKS if dynamo.runs_hooks([code for code, _ in stack.frames]) else _SKIPPED
+    return _cause_on(stack, [*dynamo.breaks(), *skipped]) or _SKIPPED
 
 
 def why_nothing(skipped: list[dynamo.Break]) -> str:

@@ -13,7 +13,7 @@ _SWEEPS = 6
 
 @dataclass(eq=False)
 class Box:
-    """One without nodes is a point that an edge passes through on its way down."""
+    """A box without nodes is a point that an edge passes through on its way down."""
 
     nodes: list[DrawnNode]
     level: int = 0
@@ -53,9 +53,8 @@ def boxes_of(nodes: Sequence[DrawnNode]) -> list[Box]:
                 leaders[leader(each)] = leader(at)
 
     boxes: dict[int, Box] = {}
-    for at in sorted(
-        filter(shown.__getitem__, range(len(nodes))), key=lambda at: (depths[at], not is_minor(nodes[at]))
-    ):
+    visible = [at for at in range(len(nodes)) if shown[at]]
+    for at in sorted(visible, key=lambda at: (depths[at], not is_minor(nodes[at]))):
         boxes.setdefault(leader(at), Box([])).nodes.append(nodes[at])
     for at, node in enumerate(nodes):
         for each in filter(shown.__getitem__, node.inputs):

@@ -3,23 +3,23 @@
 import contextlib
 import dataclasses
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
-from ..compat import dispatch, dynamo, inductor, other_backend
+from ..compat import dispatch, inductor, other_backend
 from ..compat.fx import bytes_of
 from ..compat.tensors import map_tensors, tensors_in
 from ..pipeline import standalone, store
-from ..pipeline.locations import Location
 from ..pipeline.records import Record
 from ..pipeline.runner import Pipeline
 from . import breaks, undoing
 from .breaks import Stack
 from .history import Compilation
-from .rows import Cause
+from .rows import Row
 
 
 class GraphRun(NamedTuple):
@@ -29,18 +29,8 @@ class GraphRun(NamedTuple):
 
 
 class EagerCollective(NamedTuple):
-    phase: str
-    kind: str
-    group: str
-    ranks: int
-    bytes: int | None
+    row: Row  # which has no name for its module yet
     module: nn.Module | None
-    location: Location
-    cause: Cause
-
-
-class _InGraph(threading.local):
-    depth = 0
 
 
 class DryRun:
@@ -54,7 +44,7 @@ class DryRun:
         self._options = options or {}
         self._backend = other_backend.OtherBackend(self._compiler_for)
         self._undo = undoing.Undo()
-        self._in_graph = _InGraph()
+        self._open_graphs: Counter[int] = Counter()  # how many graphs each thread is inside
         self._thread = threading.get_ident()
         self._stacks: dict[tuple[int, int], Stack] = {}  # where each autograd node was made, by thread and number
         self._phase = "forward"
@@ -63,10 +53,7 @@ class DryRun:
         self.compilations: list[Compilation] = []
         self.events: list[GraphRun | EagerCollective] = []
         self.differentiated = False
-
-    @property
-    def skipped(self) -> list[dynamo.Break]:
-        return self._backend.skipped
+        self.skipped = self._backend.skipped
 
     def _compiler_for(self, region: other_backend.Region) -> other_backend.Compiler:
         theirs = region.options if region.backend in ("tpbackend", "inductor") else {}
@@ -88,7 +75,7 @@ class DryRun:
 
             if pipeline.options.codegen == "eager":
                 return inductor.compile_eagerly(module, inputs, pipeline, compile_half)
-            settings = pipeline.settings_for(inductor.Inductor(rest.pop("mode", None), rest))
+            settings = pipeline.added_to(inductor.settings_of(rest))
             return inductor.compile_without_codegen(module, inputs, settings, compile_half)
 
         return compile_graph
@@ -106,26 +93,27 @@ class DryRun:
     ) -> Any:
         module = self._stacks_here()[1].module
         self.events += [GraphRun(compilation, record, module) for record in records]
-        self._in_graph.depth += 1
+        self._open_graphs[threading.get_ident()] += 1
         try:
             return graph.forward(*arguments)
         finally:
-            self._in_graph.depth -= 1
+            self._open_graphs[threading.get_ident()] -= 1
 
     def _run_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = self._undo.run(operator, args, kwargs)
-        if self._in_graph.depth:
+        if self._open_graphs[threading.get_ident()]:
             return result
-        found = dispatch.as_communication(operator, args, kwargs, result)
-        if found or _newest_node() not in self._stacks:
+        if found := dispatch.as_communication(operator, args, kwargs, result):
             live, forward = self._stacks_here()
-            if found:
-                what = (found.kind, found.group.group_name, found.group.size(), bytes_of(found.tensors))
-                location, cause = (
-                    live.location if live.location.file else forward.location,
-                    breaks.why_eager(forward, self.skipped),
-                )
-                self.events.append(EagerCollective(self._phase, *what, forward.module, location, cause))
+            at = live.location if live.location.file else forward.location
+            cause = breaks.why_eager(forward, self.skipped)
+            what = (self._phase, found.kind, 1, found.group.group_name, found.group.size(), bytes_of(found.tensors))
+            reason = f"it runs outside any graph, because of {cause.text}" if cause.is_break else cause.text
+            outcome = ("outside", (), reason, cause.fix, cause.text if cause.is_break else "")
+            row = Row(*what, False, "", at.file, at.line, at.code, *outcome)
+            self.events.append(EagerCollective(row, forward.module))
+        elif _newest_node() not in self._stacks:
+            self._stacks_here()  # which notes where the new autograd node was made
         return result
 
     def run(self, model: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any]) -> None:
@@ -145,7 +133,7 @@ class DryRun:
             for tensor in (*tensors_in((inputs, keywords)), *(b for m in self.modules for b in m.buffers(False))):
                 if not isinstance(tensor, nn.Parameter):
                     undo.keep_memory(tensor)
-            with fake_mode, self._backend.running(), inductor.without_caches():
+            with fake_mode, self._backend.running():
                 inputs, keywords = _cut_off((inputs, keywords))
                 first = dispatch.newest_autograd_node() + 1
                 with dispatch.Watcher(self._run_operator):

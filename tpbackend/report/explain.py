@@ -1,6 +1,7 @@
 """`tpbackend.explain`."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,6 @@ from . import breaks
 from .dry_run import DryRun, GraphRun
 from .folding import Folding
 from .report import Report
-from .rows import Row
 
 
 def explain(
@@ -39,12 +39,8 @@ def explain(
             module = name if type(event.module).__name__ == origin.owner else origin.owner
             folding.add_graph(origin, event.record, [number], module)
         else:
-            location, cause = event.location, event.cause
-            phase = event.phase if dry_run.differentiated else "inference"
-            what = (phase, event.kind, 1, event.group, event.ranks, event.bytes, False)
-            reason = f"it runs outside any graph, because of {cause.text}" if cause.is_break else cause.text
-            outcome = ("outside", (), reason, cause.fix, cause.text if cause.is_break else "")
-            folding.add_row(Row(*what, name, location.file, location.line, location.code, *outcome), [number])
+            phase = event.row.phase if dry_run.differentiated else "inference"
+            folding.add_row(replace(event.row, phase=phase, module=name), [number])
 
     notes = []
     if not dry_run.compilations:
@@ -55,12 +51,10 @@ def explain(
         notes.append("There is no backward, since no output needs a gradient.")
     notes += folding.break_notes(each.origin for each in dry_run.compilations)
     # The fallbacks that follow from a group alone, without asking its other ranks.
-    reasons = {name: (group := find_group(name)) and why_never_fused(group) for name in folding.fused_groups()}
-    events = [
-        Event(name, "", f"every fused call in group {name!r}", "plain", reason, "group")
-        for name, reason in reasons.items()
-        if reason
-    ]
+    events = []
+    for name in folding.fused_groups():
+        if (group := find_group(name)) and (reason := why_never_fused(group)):
+            events.append(Event(name, "", f"every fused call in group {name!r}", "plain", reason, "group"))
     return folding.result(Report, events, notes)
 
 

@@ -45,19 +45,18 @@ def _row(entry: Entry, record: Record, origin: Origin, owner: str) -> Row:
     return Row(*what, module, source.file, source.line, source.code, *outcome, all(n.is_routine for n in entry.notes))
 
 
+def _unnumbered(path: str) -> str:
+    parts = path.split(".")
+    return ".".join(part.rstrip("_0123456789") if part.rpartition("_")[2].isdigit() else part for part in parts)
+
+
 def _likeness(row: Row, nodes: Iterable[str] = ()) -> Row:
     """Rows of different layers differ only in the numbers of their modules, and in the names of their nodes."""
-
-    def unnumbered(path: str) -> str:
-        return ".".join(
-            part.rstrip("_0123456789") if part.rpartition("_")[2].isdigit() else part for part in path.split(".")
-        )
-
     reason, fix = row.reason, row.fix
     for name in sorted(nodes, key=len, reverse=True):
-        reason, fix = reason.replace(name, unnumbered(name)), fix.replace(name, unnumbered(name))
-    matmuls = tuple(map(unnumbered, row.fused_with))
-    return dataclasses.replace(row, module=unnumbered(row.module), fused_with=matmuls, reason=reason, fix=fix)
+        reason, fix = reason.replace(name, _unnumbered(name)), fix.replace(name, _unnumbered(name))
+    matmuls = tuple(map(_unnumbered, row.fused_with))
+    return dataclasses.replace(row, module=_unnumbered(row.module), fused_with=matmuls, reason=reason, fix=fix)
 
 
 class Folding:
@@ -76,9 +75,8 @@ class Folding:
         seen: Counter[Row] = Counter()
         for entry in record.entries.values():
             row = _row(entry, record, origin, origin.owner if owner is None else owner)
-            seen[
-                like := _likeness(row, [name for note in (*entry.notes, *entry.final.notes) for name in note.nodes])
-            ] += 1
+            like = _likeness(row, [name for note in (*entry.notes, *entry.final.notes) for name in note.nodes])
+            seen[like] += 1
             self.add_row(row, [(layer, seen[like]) for layer in layers], like)
         title = origin.owner or record.locations[next(iter(record.entries.values())).location].place
         looks = (record.phase, title, *((node.operator, node.shape) for node in record.before))
@@ -88,7 +86,7 @@ class Folding:
         return list(dict.fromkeys(row.group for row in self._folds if row.outcome == "fused" and row.group))
 
     def break_notes(self, origins: Iterable[Origin]) -> list[str]:
-        """On the breaks that no row names."""
+        """Notes on the graph breaks that no row names."""
         found = dict.fromkeys(cause.text for each in origins for cause in (each.start, each.end) if cause)
         named = {row.graph_break for row in self._folds}
         causes = [cause for cause in found if cause not in named]

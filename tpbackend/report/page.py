@@ -58,12 +58,11 @@ def _row(row: Row, root: str) -> Iterator[str]:
     fused = row.outcome == "fused"
     outcome = _tag("fused", "fused") if fused else _tag("unfused", table.outcome_text(row))
     partners = f" with <code>{_text(', '.join(row.fused_with))}</code>" if row.fused_with else ""
-    source = f"{_text(row.file)}:{row.line}&#10;{_text(row.code)}"
+    phase, kind, count, group, size, module, source = map(_text, table.cells(row, root))
+    hover = f"{_text(row.file)}:{row.line}&#10;{_text(row.code)}"
     yield (
-        f"<tr><td>{_text(row.phase)}</td><td>{_text(row.kind)}</td><td class=number>{row.count}</td>"
-        f"<td>{_text(table.group_text(row))}</td><td class=number>{table.size_text(row)}</td>"
-        f"<td><code>{_text(table.module_text(row, root))}</code></td>"
-        f'<td><code title="{source}">{_text(table.source_text(row))}</code></td><td>{outcome}{partners}</td></tr>'
+        f"<tr><td>{phase}</td><td>{kind}</td><td class=number>{count}</td><td>{group}</td><td class=number>{size}</td>"
+        f'<td><code>{module}</code></td><td><code title="{hover}">{source}</code></td><td>{outcome}{partners}</td></tr>'
     )
     lines = [f"<p><b>{label.capitalize()}:</b> {_text(text)}</p>" for label, text in table.remarks(row)]
     if row.code and not fused:
@@ -73,7 +72,7 @@ def _row(row: Row, root: str) -> Iterator[str]:
 
 
 def _label(box: Box, record: Record) -> tuple[str, list[str], list[str]]:
-    """Its style, its lines, and those that hovering shows."""
+    """A box's CSS class, its lines of text, and the lines that hovering shows."""
     node = box.nodes[0]
     if is_minor(node):
         counts = Counter(each.operator.removesuffix("_tensor") for each in box.nodes)

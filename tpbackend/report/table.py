@@ -17,7 +17,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def size_text(row: Row) -> str:
+def _size_text(row: Row) -> str:
     if row.bytes is None:
         return "?"
     power = min(max(row.bytes.bit_length() - 1, 0) // 10, 4)
@@ -25,16 +25,12 @@ def size_text(row: Row) -> str:
     return f"{'~' * row.dynamic}{number} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def group_text(row: Row) -> str:
-    return (row.group or "?") + (f" ({row.ranks})" if row.ranks else "")
-
-
-def module_text(row: Row, root: str) -> str:
-    return row.module.removeprefix(f"{root}.") if root else row.module
-
-
-def source_text(row: Row) -> str:
-    return f"{os.path.basename(row.file)}:{row.line}" if row.file else ""
+def cells(row: Row, root: str) -> list[str]:
+    """The text in each of the `COLUMNS` but the outcome. Modules are named from `root` on."""
+    group = (row.group or "?") + (f" ({row.ranks})" if row.ranks else "")
+    module = row.module.removeprefix(f"{root}.") if root else row.module
+    source = f"{os.path.basename(row.file)}:{row.line}" if row.file else ""
+    return [row.phase, row.kind, str(row.count), group, _size_text(row), module, source]
 
 
 def outcome_text(row: Row) -> str:
@@ -45,11 +41,9 @@ def outcome_text(row: Row) -> str:
 
 def remarks(row: Row) -> list[tuple[str, str]]:
     """What does not fit in a cell, each with its label."""
-    texts = {
-        "how" if row.outcome == "fused" else "why": "" if row._is_routine and row.fused_with else row.reason,
-        "fix": row.fix,
-    }
-    return [(label, text) for label, text in {**texts, "estimate": row.estimate}.items() if text]
+    reason = "" if row._is_routine and row.fused_with else row.reason
+    texts = {"how" if row.outcome == "fused" else "why": reason, "fix": row.fix, "estimate": row.estimate}
+    return [(label, text) for label, text in texts.items() if text]
 
 
 def call_text(call: Call) -> str:
@@ -62,13 +56,12 @@ def path_text(call: Call) -> str:
 
 
 def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:
-    cells = [list(map(printable, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    sides = [">" if name in NUMBERS else "<" for name in cells[0]]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True)).rstrip()
-        for line in cells
-    ]
+    columns = []
+    for name, texts in zip(COLUMNS, zip(*lines, strict=True), strict=True):
+        column = list(map(printable, (name, *texts)))
+        pad, width = str.rjust if name in NUMBERS else str.ljust, max(map(len, column))
+        columns.append([pad(text, width) for text in column])
+    return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
 def _wrapped(lead: str, text: str) -> str:
@@ -85,23 +78,21 @@ def common_root(rows: Sequence[Row]) -> str:
 
 def table(report: Contents) -> str:
     root, numbers = common_root(report.rows), dict[tuple[tuple[str, str], ...], int]()
-    lines = [COLUMNS]
+    lines = []
     for row in report.rows:
         said = tuple(remarks(row))
         mark = f" [{numbers.setdefault(said, len(numbers) + 1)}]" if said else ""
-        where = (module_text(row, root), source_text(row))
-        cells = (row.phase, row.kind, str(row.count), group_text(row), size_text(row), *where, outcome_text(row) + mark)
-        lines.append(cells)
+        lines.append([*cells(row, root), outcome_text(row) + mark])
     parts = [[report.summary + (f" Modules are those of {printable(root)}" if root else "")]]
     if report.rows:
         parts.append(_aligned(lines))
-    if numbers:
-        marked = [
-            ("" if at else f"[{number}]", *each) for said, number in numbers.items() for at, each in enumerate(said)
-        ]
-        parts.append([_wrapped(f"{mark:5}{label}: ", text) for mark, label, text in marked])
+    footnotes = []
+    for said, number in numbers.items():
+        for at, (label, text) in enumerate(said):
+            mark = "" if at else f"[{number}]"
+            footnotes.append(_wrapped(f"{mark:5}{label}: ", text))
+    parts.append(footnotes)
     if report.calls:
         parts.append(["At run time:", *(_wrapped(f"  {path_text(call)}: ", call_text(call)) for call in report.calls)])
-    if report.notes:
-        parts.append([_wrapped("", note) for note in report.notes])
-    return "\n\n".join("\n".join(part) for part in parts)
+    parts.append([_wrapped("", note) for note in report.notes])
+    return "\n\n".join("\n".join(part) for part in parts if part)
