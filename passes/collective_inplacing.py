@@ -26,10 +26,8 @@ class CollectiveInplacing:
 
 def _refuse(collective: tg.Collective, context: Context) -> tg.Refusal | None:
     if context.functional_for:
-        return tg.Refusal(
-            f"Inductor's {context.functional_for} needs a graph without mutation",
-            f"to run it in place, do without {context.functional_for}",
-        )
+        fix = f"to run it in place, do without {context.functional_for}"
+        return tg.Refusal(f"Inductor's {context.functional_for} needs a graph without mutation", fix)
     if collective.configured:
         return tg.Refusal("it has a config for its backend", "to run it in place, call it without a config")
     if collective.kind is tg.Kind.ALL_GATHER:
@@ -42,15 +40,11 @@ def _refuse(collective: tg.Collective, context: Context) -> tg.Refusal | None:
         return tg.Refusal("it is given the same tensor twice", "to run it in place, pass each tensor once")
     for source in collective.inputs:
         if reason := tg.why_not_overwritable(source):
-            return tg.Refusal(
-                f"its input {source.name} {reason}",
-                "to run it in place, give it a new tensor that nothing else reads",
-                [source],
-            )
+            fix = "to run it in place, give it a new tensor that nothing else reads"
+            return tg.Refusal(f"its input {source.name} {reason}", fix, [source])
         if not tg.is_contiguous(source):
-            return tg.Refusal(
-                f"its input {source.name} is not contiguous", "to run it in place, make its input contiguous", [source]
-            )
+            fix = "to run it in place, make its input contiguous"
+            return tg.Refusal(f"its input {source.name} is not contiguous", fix, [source])
     return None
 
 

@@ -30,11 +30,8 @@ def _fuse_with_norm(context: Context, partial: proofs.Partial, norm: proofs.Norm
     at = partial.collective.node
     for node in norm.late:
         at.prepend(node)
-    rest = {
-        "residual": tg.reshape(at, norm.residual, partial.held.shape),
-        "scale": norm.weight,
-        "epsilon": norm.epsilon,
-    }
+    residual = tg.reshape(at, norm.residual, partial.held.shape)
+    rest = {"residual": residual, "scale": norm.weight, "epsilon": norm.epsilon}
     results = emit_product(context, ops.MatmulAllReduceNorm, partial, partial.held.map.flat, **rest)
     for old, new in zip((norm.hidden, norm.normed), results, strict=True):
         old.replace_all_uses_with(tg.laid_out_like(at, tg.reshape(at, new, tg.shape_of(old)), old))

@@ -16,8 +16,7 @@ class MatmulReduceScatter:
         for scatter, proof in context.fusable(tg.collectives(graph, tg.Kind.REDUCE_SCATTER), proofs.prove_producers):
             context.fused(scatter, matmuls=proof.matmuls)
             partial, at = proof.partial, proof.partial.place
-            inner = tg.divide(partial.held.shape[0], proof.outer * scatter.ranks)
-            sizes = {"outer": tg.emit_size(at, proof.outer), "inner": tg.emit_size(at, inner)}
+            sizes = {"outer": tg.emit_size(at, proof.outer), "inner": tg.emit_size(at, proof.inner)}
             rows, *kept = emit_product(context, ops.MatmulReduceScatter, partial, proof.result, **sizes)
             tg.replace_reduction(scatter.node, rows, proof.result)
             remove_product(partial, kept)

@@ -14,14 +14,15 @@ class MergeCollectives:
     stage = Stage.NORMALIZE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        for merger in proofs.mergers(graph):
-            if context.obstacle(into := merger.into):
+        for terms in proofs.mergers(graph):
+            into = terms[-1].collective  # all the inputs are ready there
+            if context.obstacle(into):
                 continue
-            total, *others = (term.collective.inputs[0] for term in merger.terms)
+            total, *others = (term.collective.inputs[0] for term in terms)
             for other in others:
                 total = tg.add_merged(into.node, total, other)
             into.node.replace_input_with(into.inputs[0], total)
-            for term in merger.terms[:-1]:
+            for term in terms[:-1]:
                 context.merged(term.collective, into)
                 _drop_from_sum(term.path[-1])
                 tg.erase_unused(term.path)

@@ -64,9 +64,9 @@ def _as_matrix(at: fx.Node, extra: proofs.Extra, shape: Sequence[tg.Size], devic
     else:
         sizes = (rows if varies is proofs.Varies.BY_ROW else 1, columns if varies is proofs.Varies.BY_COLUMN else 1)
         matrix = tg.reshape(at, extra.tensor, sizes)
-    return (
-        matrix if extra.factor == 1 else tg.emit(at, aten.mul.Tensor, tg.cast(at, matrix, torch.float32), extra.factor)
-    )
+    if extra.factor == 1:
+        return matrix
+    return tg.emit(at, aten.mul.Tensor, tg.cast(at, matrix, torch.float32), extra.factor)
 
 
 def _epilogue(

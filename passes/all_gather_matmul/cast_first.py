@@ -57,10 +57,8 @@ class _OnShard:
             if step.digest not in self.local:
                 self.local[step.digest] = self._step(node)
             # The rows of another entry are in another order. Those who read them keep the old gather.
-            ours = step.per is proofs.Per.TENSOR or (
-                step.per is proofs.Per.ROW and step.entry is conversion.entry and tg.is_dense(node)
-            )
-            if not ours or all(user in conversion.steps for user in node.users):
+            our_rows = step.per is proofs.Per.ROW and step.entry is conversion.entry and tg.is_dense(node)
+            if not (step.per is proofs.Per.TENSOR or our_rows) or all(user in conversion.steps for user in node.users):
                 continue
             scale = self.local[step.digest]
             if step.per is proofs.Per.ROW:
@@ -109,9 +107,8 @@ class _OnShard:
         for node in tg.reachable(self.conversion.entry, lambda user: [] if user is self.old else tg.operands(user))[1:]:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
             if node.target is aten.copy.default:
-                copies[node] = tg.laid_out_like(
-                    before, tg.reshape(before, copies[tg.operands(node)[0]], tg.shape_of(node)), node
-                )
+                source = tg.reshape(before, copies[tg.operands(node)[0]], tg.shape_of(node))
+                copies[node] = tg.laid_out_like(before, source, node)
             else:
                 copies[node] = tg.emit(before, node.target, *args, **kwargs)  # type: ignore[arg-type, misc]
         return copies[self.conversion.entry]

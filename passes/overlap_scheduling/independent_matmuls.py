@@ -19,7 +19,7 @@ from tpbackend import ops
 aten = torch.ops.aten
 
 _HELD = "tpbackend_held"  # the key in a call's meta for the bytes that its independent matmuls keep alive
-_FLOPS_PER_BYTE = 16_000  # of an H100, while PCIe carries the byte.
+_FLOPS_PER_BYTE = 16_000  # of an H100, while PCIe carries the byte
 
 
 class _Waiting(NamedTuple):
@@ -152,9 +152,8 @@ def _none_between(places: list[int], one: float, other: float) -> bool:
 def join_scatters(graph: fx.Graph, budget: int, is_barrier: Callable[[fx.Node], bool]) -> int:
     """Move matmuls into the fused reduce-scatters, past no barrier. Returns the most bytes that this keeps alive."""
     calls = list(filter(_scatter, graph.nodes))
-    if calls and not any(
-        _HELD in call.meta or _scatter(call).independent for call in calls
-    ):  # the budget is spent only once
+    budget_is_spent = any(_HELD in call.meta or _scatter(call).independent for call in calls)
+    if calls and not budget_is_spent:
         taken: set[fx.Node] = set()
         held = 0
         for call, queue in zip(calls, _queues(graph, calls, is_barrier), strict=True):

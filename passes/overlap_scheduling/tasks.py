@@ -5,7 +5,6 @@ therefore rest on local sizes and on hints, as no other decision does.
 """
 
 import functools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,11 +34,8 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _bytes(node: fx.Node, unknown: int = 0) -> int:
-    total = 0
-    for tensor in _tensors(node.meta.get("val")):
-        sizes: list[Any] = [tg.hint_of(size) for size in tensor.shape]
-        total += unknown if None in sizes else math.prod(sizes) * tensor.itemsize
-    return total
+    sizes = (tg.bytes_of([tensor]) for tensor in _tensors(node.meta.get("val")))
+    return sum(unknown if size is None else size for size in sizes)
 
 
 def _memory_time(size: int) -> int:
@@ -102,12 +98,8 @@ def _is_barrier(node: fx.Node, regular: set[fx.Node]) -> bool:
         return node not in regular
     if (schema := tg.schema_of(node)) is None:
         return not _is_bookkeeping(node)
-    return (
-        tg.mutates(node)
-        or not schema.returns
-        or node.target is tg.WAIT_MANY
-        or not _DATA_DEPENDENT.isdisjoint(tg.tags_of(node))
-    )
+    depends_on_data = not _DATA_DEPENDENT.isdisjoint(tg.tags_of(node))
+    return tg.mutates(node) or not schema.returns or node.target is tg.WAIT_MANY or depends_on_data
 
 
 def _sequences(node: fx.Node) -> Iterator[str]:
@@ -118,9 +110,8 @@ def _sequences(node: fx.Node) -> Iterator[str]:
     ordinary = getattr(node.target, "namespace", None) in ("aten", "prims")
     if not ordinary:
         yield "communication"
-    if torch.Tag.nondeterministic_seeded in tg.tags_of(node) or not (
-        ordinary or tg.is_fused(node) or tg.as_collective(node)
-    ):
+    known = ordinary or tg.is_fused(node) or tg.as_collective(node)
+    if torch.Tag.nondeterministic_seeded in tg.tags_of(node) or not known:
         yield "randomness"
 
 
@@ -232,12 +223,8 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool, fast_li
     """
     starts = [collective.node for collective in tg.collectives(graph)]
     if inductor and (option := tg.inductors_own_scheduling()):
-        if not starts:
-            return None
-        return tg.Refusal(
-            f"Inductor's {option} is on, and places the collectives itself",
-            f"for this pass to place it, switch {option} off",
-        )
+        reason = f"Inductor's {option} is on, and places the collectives itself"
+        return tg.Refusal(reason, f"for this pass to place it, switch {option} off") if starts else None
     regular = set(filter(_is_regular, starts))
     if not fast_link:  # where a fused reduce-scatter's transfer ends with its own matmul, and would hide no other
         budget -= join_scatters(graph, budget, lambda node: _is_barrier(node, regular))

@@ -116,7 +116,7 @@ def varies(tensor: torch.Tensor) -> bool:
 
 def bytes_of(tensors: Sequence[torch.Tensor]) -> int | None:
     """With symbolic sizes as they were when traced. It adds no guard, and is None if data decides a size."""
-    shapes = [[size if isinstance(size, int) else size.node.hint for size in tensor.shape] for tensor in tensors]
+    shapes: list[Any] = [[*map(hint_of, tensor.shape)] for tensor in tensors]
     if not tensors or any(None in shape for shape in shapes):
         return None
     return sum(int(math.prod(shape)) * tensor.itemsize for shape, tensor in zip(shapes, tensors, strict=True))

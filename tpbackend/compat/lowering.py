@@ -17,7 +17,7 @@ PLANNED = "tpbackend_planned"
 class _ListForCpp(ir._CollectiveKernel):
     """Where `cpp_wrapper` calls through Python, torch 2.11 and 2.13 take a list of one tensor for a tensor.
 
-    That route skips a None among the outputs. The route through the dispatcher does not, and needs no help.
+    That path skips a None among the outputs. The path through the dispatcher does not, and needs no help.
     """
 
     def codegen(self, wrapper: Any) -> None:

@@ -67,6 +67,12 @@ def reachable(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
     return sorted(seen)
 
 
+def needed_since(start: fx.Node, inputs: Iterable[fx.Node]) -> list[fx.Node]:
+    """The nodes from `start` on that `inputs` are computed from, in graph order."""
+    found = (reachable(node, lambda user: user.all_input_nodes if user > start else []) for node in inputs)
+    return sorted({node for nodes in found for node in nodes if node >= start})
+
+
 def moves_after(start: fx.Node) -> list[fx.Node]:
     """`start`, and the nodes that only move its elements, in graph order."""
     chain = {start: None}
@@ -92,14 +98,13 @@ def follow(node: fx.Node, maps: Mapping[fx.Node, IndexMap]) -> IndexMap | None:
     source = maps[operands(node)[0]]
     if node.target in _SPLITS:
         return source
-    if node.target is operator.getitem:
-        moved = _narrow(node, source)
+    if node.target in (operator.getitem, aten.slice.Tensor, aten.select.int):
+        piece = as_piece(node)
+        moved = source.narrow(piece.dim, piece.start, piece.size) if piece else None
     elif node.target is aten.cat.default:
         moved = IndexMap.cat([maps[operand] for operand in operands(node)], argument(node, "dim"))
     elif node.target in _PERMUTES:
         moved = source.permute(_permutation(node, len(source.axes)))
-    elif node.target in (aten.slice.Tensor, aten.select.int):
-        moved = _narrow(node, source)
     else:
         moved = source
     # This also drops the axis of a select, and refuses an expand that repeats elements.
@@ -147,11 +152,6 @@ def as_piece(node: fx.Node) -> Piece | None:
         start = normal(start + shape_of(whole)[dim])
         start = 0 if is_negative(start) else start
     return Piece(whole, dim, start, size) if is_negative(start) is False else None
-
-
-def _narrow(node: fx.Node, source: IndexMap) -> IndexMap | None:
-    piece = as_piece(node)
-    return piece and source.narrow(piece.dim, piece.start, piece.size)
 
 
 def only_reader(node: fx.Node) -> fx.Node | None:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from .sizes import Size, divide, is_negative, normal, product
+from torch import fx
+
+from .sizes import Size, count_of, divide, is_negative, normal, product, shape_of, strides_of
 
 
 class Factor(NamedTuple):
@@ -154,3 +156,15 @@ class IndexMap:
         if any(part != IndexMap(first.axes, normal(first.offset + index * stride)) for index, part in enumerate(parts)):
             return None
         return first._with_axis(dim, (Factor(len(parts), stride), *first.axes[dim]))
+
+
+def layout_of(node: fx.Node) -> list[Factor]:
+    return [Factor(size, stride) for size, stride in zip(shape_of(node), strides_of(node), strict=True)]
+
+
+def is_contiguous(node: fx.Node) -> bool:
+    return merged(layout_of(node)) == merged([Factor(count_of(node), 1)])
+
+
+def is_dense(node: fx.Node) -> bool:
+    return dense_order(layout_of(node)) is not None

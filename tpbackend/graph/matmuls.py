@@ -76,27 +76,18 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
     left, right, addend = (argument(node, name) for name in MATMULS[node.target])
     alpha, beta = (1 if (factor := argument(node, name)) is None else factor for name in ("alpha", "beta"))
     scaled = node.target in (SCALED_MM, SCALED_MM_V2)
-    for each, allowed in (
-        (left, FLOAT8S if scaled else FLOATS),
-        (right, FLOAT8S if scaled else FLOATS),
-        (node, FLOATS),
-    ):
+    operand_dtypes = FLOAT8S if scaled else FLOATS
+    for each, allowed in ((left, operand_dtypes), (right, operand_dtypes), (node, FLOATS)):
         if (dtype := each.meta["val"].dtype) not in allowed:
             names = ", ".join(str(each).removeprefix("torch.") for each in allowed)
             return Refusal(f"its dtype is {dtype}; there, the kernels take {names}", f"multiply in one of {names}")
     # With an alpha or a beta of zero, BLAS does not read that term, NaNs and all.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
-        return blame(
-            node,
-            "has an alpha or beta that is symbolic, or an alpha of zero",
-            "give it constants, or scale the result yourself",
-        )
+        fix = "give it constants, or scale the result yourself"
+        return blame(node, "has an alpha or beta that is symbolic, or an alpha of zero", fix)
     if len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
-        return blame(
-            node,
-            "has another right operand for each matrix of its batch",
-            "use one weight for the whole batch, or a matmul for each weight",
-        )
+        fix = "use one weight for the whole batch, or a matmul for each weight"
+        return blame(node, "has another right operand for each matrix of its batch", fix)
     if not scaled:
         return Matmul(node, left, right, addend if beta else None, alpha, beta)
     scales = [argument(node, name) for name in ("scale_a", "scale_b")]
@@ -107,11 +98,8 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
         scales = [scale for pair in scales for scale in pair] if usual else []
     m, n = shape_of(node)
     if len(scales) != 2 or not all(map(_is_scale, scales, ((m, 1), (1, n)))):
-        return blame(
-            node,
-            "has scales for blocks; the kernels take them for each tensor or row",
-            "scale by tensor or by row",
-        )
+        fix = "scale by tensor or by row"
+        return blame(node, "has scales for blocks; the kernels take them for each tensor or row", fix)
     return Matmul(node, left, right, addend, 1, 1, scales[0], scales[1], argument(node, "use_fast_accum"))
 
 
@@ -126,22 +114,19 @@ def _is_scale(scale: fx.Node, shape: tuple[Size, Size]) -> bool:
 
 
 def _passes_through(node: fx.Node) -> bool:
-    return (
-        moves_elements(node) or node.target in CASTS or node.target in (aten.constant_pad_nd.default, aten.view.dtype)
-    )
+    return moves_elements(node) or node.target in (*CASTS, aten.constant_pad_nd.default, aten.view.dtype)
+
+
+def factors_of(matmul: fx.Node) -> list[fx.Node]:
+    """The left and right operands of a node whose target is in `MATMULS`."""
+    return [argument(matmul, name) for name in MATMULS[matmul.target][:2]]
 
 
 def matmuls_after(node: fx.Node) -> list[fx.Node]:
     """The matmuls of any kind that multiply `node`'s elements, however they are rearranged or cast."""
-    chain = reachable(node, lambda parent: filter(_passes_through, parent.users))
-    return sorted(
-        {
-            user
-            for parent in chain
-            for user in parent.users
-            if user.target in MATMULS and any(argument(user, name) is parent for name in MATMULS[user.target][:2])
-        }
-    )
+    chain = set(reachable(node, lambda parent: filter(_passes_through, parent.users)))
+    matmuls = {user for parent in chain for user in parent.users if user.target in MATMULS}
+    return sorted(matmul for matmul in matmuls if not chain.isdisjoint(factors_of(matmul)))
 
 
 def matmuls_before(node: fx.Node, *, summed: bool) -> list[fx.Node]:

@@ -41,12 +41,8 @@ def _without_pad(node: fx.Node, dim: int) -> fx.Node | None:
 def as_padded(node: fx.Node) -> tuple[fx.Node, int] | None:
     """The tensor and the dimension, if `node` is that tensor with zeros after its end. DTensor pads chunk by chunk."""
     if node.target is aten.constant_pad_nd.default:
-        dims = [
-            dim
-            for dim, pair in enumerate(zip(shape_of(node), shape_of(operands(node)[0]), strict=True))
-            if pair[0] != pair[1]
-        ]
-        dim = dims[0] if dims else 0
+        sizes = zip(shape_of(node), shape_of(operands(node)[0]), strict=True)
+        dim = next((dim for dim, (after, before) in enumerate(sizes) if after != before), 0)
         return (whole, dim) if (whole := _without_pad(node, dim)) else None
     if node.target is not aten.cat.default:
         return None
@@ -62,9 +58,8 @@ def as_padded(node: fx.Node) -> tuple[fx.Node, int] | None:
         if core is None or len(shape_of(core)) != len(shape_of(node)):
             return None
         if shape_of(core)[dim] != 0 and not (core.target is aten.full.default and argument(core, "fill_value") == 0):
-            if position != taken or (
-                taken != 0 if core is whole else as_piece(core) != (whole, dim, taken, shape_of(core)[dim])
-            ):
+            is_next = taken == 0 if core is whole else as_piece(core) == (whole, dim, taken, shape_of(core)[dim])
+            if position != taken or not is_next:
                 return None
             taken = normal(taken + shape_of(core)[dim])
         position = normal(position + shape_of(part)[dim])

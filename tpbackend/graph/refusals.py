@@ -8,16 +8,12 @@ from torch import fx
 from ..compat.fx import depends_on_data
 from .aliases import mutates
 from .collectives import Collective
-from .editing import has_known_size
-from .sizes import shape_of
+from .sizes import has_known_size, shape_of
 from .wire import between, started_beside
 
 # Fixes that several proofs give. One that starts with "none" says that there is nothing to gain.
 FIX_SIZES = "pad it to a size that does not depend on data, or compile with dynamic=False"
-FIX_EMPTY = "none: there is nothing to send"
 FIX_TAKEN = "none: a matmul fuses only once"
-FIX_WHOLE = "send the whole product and slice afterwards, or slice the matmul's operands"
-FIX_ORDER = "keep the shards whole and in rank order up to the matmul, and rearrange on its other side"
 FIX_PADDING = "pad the sharded dimension to a multiple of the ranks"
 
 
@@ -28,15 +24,7 @@ class Refusal:
     nodes: Sequence[fx.Node] = ()  # that these two name. The report shows the line of the first.
 
 
-def refuse_communication(collective: Collective) -> Refusal | None:
-    """What rules out any operator of ours in the collective's place."""
-    if other := started_beside(collective):
-        return Refusal(
-            f"the program overlaps it with {other}, which may use another group, and a fused operator would block",
-            f"to fuse it, wait for it before {other}",
-            [other],
-        )
-    return None
+EMPTY = Refusal("it is empty", "none: there is nothing to send")
 
 
 def refuse_unsupported(collective: Collective) -> Refusal | None:
@@ -46,33 +34,22 @@ def refuse_unsupported(collective: Collective) -> Refusal | None:
     if mutates(collective.node):
         return Refusal("it writes to a buffer of the caller's", "use the collective that returns a new tensor")
     if collective.configured:
-        return Refusal(
-            "it has a config for its backend, which the fused operator could not honour", "call it without a config"
-        )
+        fix = "call it without a config"
+        return Refusal("it has a config for its backend, which the fused operator could not honour", fix)
     if collective.group is None:
-        return Refusal(
-            "its process group is known only at run time",
-            "keep the group in a global or an attribute, and do not pass it in",
-        )
+        fix = "keep the group in a global or an attribute, and do not pass it in"
+        return Refusal("its process group is known only at run time", fix)
     if tensor.device.type not in ("cpu", "cuda"):
-        return Refusal(
-            f"it is on {tensor.device.type}; the kernels run on CUDA and CPU",
-            "move it to CUDA or CPU; to plan without memory, use fake tensors",
-        )
+        fix = "move it to CUDA or CPU; to plan without memory, use fake tensors"
+        return Refusal(f"it is on {tensor.device.type}; the kernels run on CUDA and CPU", fix)
     if depends_on_data(tensor) or not has_known_size(source):
         return Refusal("its size does not follow from the sizes of the graph's inputs", FIX_SIZES)
     if 0 in shape_of(source):
-        return Refusal("it is empty", FIX_EMPTY)
-    return refuse_communication(collective)
-
-
-def refuse_reduction(collective: Collective) -> Refusal | None:
-    if collective.reduction in ("sum", "avg"):
-        return None
-    return Refusal(
-        f"its reduction is {collective.reduction or 'not a plain one'}; only sum and avg are fused",
-        "reduce with sum or avg, if the model allows",
-    )
+        return EMPTY
+    if other := started_beside(collective):
+        reason = f"the program overlaps it with {other}, which may use another group, and a fused operator would block"
+        return Refusal(reason, f"to fuse it, wait for it before {other}", [other])
+    return None
 
 
 def mutation_between(first: fx.Node, last: fx.Node) -> fx.Node | None:

@@ -1,39 +1,29 @@
 """Find where a collective's result is first needed, and wait for it there."""
 
-import operator
-
 import torch
 from torch import fx
 
 from ..compat.fx import may_write_inputs_later
 from .aliases import base_of, mutates, views_of
-from .collectives import WAIT, WAIT_MANY, Collective
-from .editing import drop_waits, emit, emit_known, erase_unused, replace
+from .collectives import WAIT, Collective
+from .editing import emit, emit_known, erase_unused, replace
 
 aten = torch.ops.aten
 
 _READS_SHAPE = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default}
 
 
-def results(collective: Collective) -> list[fx.Node]:
-    """One node for each tensor that a collective returns. Adds those that are missing, and merges repeated ones."""
-    node = collective.node
-    if isinstance(node.meta["val"], torch.Tensor):
-        return [node]
-    old = [user for user in node.users if user.target is operator.getitem]
-    after = node.next
-    parts = [emit(after, operator.getitem, node, index) for index in range(len(node.meta["val"]))]
-    for user in old:
-        replace(user, parts[user.args[1]])  # type: ignore[index]
-    return parts
-
-
 def readers(result: fx.Node) -> list[fx.Node]:
     """The nodes that touch the memory of `result`, or return it."""
     views = set(views_of(result))
-    return sorted(
-        {user for view in views for user in view.users if user not in views and user.target not in _READS_SHAPE}
-    )
+    users = {user for view in views for user in view.users} - views
+    return sorted(user for user in users if user.target not in _READS_SHAPE)
+
+
+def end_of_flight(result: fx.Node) -> fx.Node:
+    """The first node that waits for a collective's result or reads it."""
+    waits = [view for view in views_of(result) if view.target is WAIT]
+    return min([*waits, *readers(result), result.graph.output_node()])
 
 
 def first_overwrite(collective: Collective) -> fx.Node | None:
@@ -48,19 +38,11 @@ def first_overwrite(collective: Collective) -> fx.Node | None:
     return min(writers, default=None)
 
 
-def split_joint_waits(graph: fx.Graph) -> None:
-    """Turn each `wait_tensors` into a wait for each tensor."""
-    for joint in graph.find_nodes(op="call_function", target=WAIT_MANY) if WAIT_MANY else ():
-        waits = [emit(joint, WAIT, tensor) for tensor in joint.args[0]]
-        for part in list(joint.users):
-            replace(part, waits[part.args[1]])
-        graph.erase_node(joint)
-
-
-def awaited_inputs(graph: fx.Graph) -> list[fx.Node]:
-    """The inputs that may still be in flight when the graph starts, since it waits for them."""
-    waits = graph.find_nodes(op="call_function", target=WAIT)
-    return sorted({base for base in map(base_of, waits) if base.op == "placeholder"})
+def drop_waits(node: fx.Node) -> None:
+    """Remove the waits on `node` and on its views."""
+    for view in views_of(node):
+        if view.target is WAIT and view is not node:
+            replace(view, view.all_input_nodes[0])
 
 
 def _stand_in_for_sizes(deadline: fx.Node, views: list[fx.Node]) -> set[fx.Node]:

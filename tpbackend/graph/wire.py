@@ -11,11 +11,11 @@ from torch import fx
 
 from ..compat.distributed import group_name, is_dtensors_all_to_all
 from ..compat.fx import argument, is_higher_order, schema_of
-from .aliases import base_of, views_of
+from .aliases import base_of
 from .chains import reachable
 from .collectives import TAKES_PLACE_OF, WAIT, WAIT_MANY, Collective, as_collective, collectives
 from .editing import emit
-from .waits import readers
+from .waits import end_of_flight
 
 # Keys in a collective's meta: the places of its start and its end as written, and a node that it was in flight beside.
 _FLIGHT, _BESIDE = "tpbackend_flight", "tpbackend_beside"
@@ -40,11 +40,7 @@ def note_in_flight(graph: fx.Graph) -> None:
     for collective in collectives(graph):
         start = collective.node
         parts = list(start.users) if isinstance(start.meta.get("val"), list | tuple) else [start]
-        ends = [
-            min([*(view for view in views_of(part) if view.target is WAIT), *readers(part), graph.output_node()])
-            for part in parts
-        ]
-        end = max(ends, default=graph.output_node())
+        end = max(map(end_of_flight, parts), default=graph.output_node())
         others = (node for node in between(start, end) if may_communicate(node) and not _in_group(node, collective))
         start.meta[_FLIGHT], start.meta[_BESIDE] = (places[start], places[end]), next(others, None)
 

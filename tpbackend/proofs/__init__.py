@@ -1,15 +1,14 @@
 """Each proof reads a graph and changes nothing. It returns what a rewrite needs to know, or a `Refusal`."""
 
-from .all_reduces import prove_reduced_product
 from .conversions import EXTREMES, Conversion, Per, prove_converted
 from .epilogues import Extra, Varies
 from .gathers import Consumers, Use, prove_consumers
 from .hiding import hidden_gathers
 from .merging import mergers, outermost_add
 from .norms import Norm, prove_norm
-from .product_gathers import prove_gathered_product
 from .scatters import Producers, prove_producers
 from .sums import Partial
+from .whole_products import prove_gathered_product, prove_reduced_product
 
 # fmt: off
 __all__ = [

@@ -16,11 +16,10 @@ from torch import fx
 from ..compat.fx import CASTS, argument, tags_of
 from ..graph.chains import before_views, follow_all, keeps_order, moves_after, operands, reachable
 from ..graph.collectives import Collective
-from ..graph.editing import can_emit_sizes, is_dense
-from ..graph.index_map import Axis, Factor, IndexMap, merged
+from ..graph.index_map import Axis, Factor, IndexMap, is_dense, merged
 from ..graph.matmuls import FLOAT8S, MATMULS
 from ..graph.refusals import mutation_between, refuse_unsupported
-from ..graph.sizes import count_of, divide, shape_of
+from ..graph.sizes import can_emit_sizes, count_of, divide, shape_of
 
 aten = torch.ops.aten
 
@@ -71,10 +70,8 @@ def prove_converted(gather: Collective) -> Conversion | None:
         multiplied = any(user.target in MATMULS for moved in moves_after(node) for user in moved.users)
         return multiplied and (only_casts or node.meta["val"].dtype in FLOAT8S)
 
-    first = next(filter(is_target, steps), None)
-    targets = [
-        node for node in steps if first and steps[node] == steps[first] and node.target in CASTS and is_dense(node)
-    ]
+    first = next((steps[node] for node in steps if is_target(node)), None)
+    targets = [node for node, step in steps.items() if step == first and node.target in CASTS and is_dense(node)]
     if not targets or mutation_between(gather.node, targets[-1]):
         return None
     used = {node: steps[node] for node in sorted({node for target in targets for node in ancestors(target)})}

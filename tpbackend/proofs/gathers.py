@@ -9,16 +9,17 @@ from torch import fx
 from ..graph.aliases import base_of
 from ..graph.chains import follow_all, moves_after, reachable
 from ..graph.collectives import Collective
-from ..graph.editing import can_emit_sizes, from_stored, is_dense, replace_gather
-from ..graph.index_map import Axis, Factor, IndexMap
+from ..graph.index_map import Axis, Factor, IndexMap, is_dense
 from ..graph.matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after
 from ..graph.padding import Padding, as_unpadded
 from ..graph.placement import Placement
-from ..graph.refusals import FIX_ORDER, FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
-from ..graph.sizes import Size, count_of, divide, product, shape_of
+from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
+from ..graph.sizes import Size, can_emit_sizes, count_of, divide, product, shape_of
+from ..graph.views import from_stored, replace_gather
 
 # How a matmul meets the gathered matrix, by the side it is on and whether it is transposed there.
 _FORMS = {("left", False): "G @ W", ("left", True): "G.T @ W", ("right", False): "W @ G", ("right", True): "G @ W"}
+_FIX_ORDER = "keep the shards whole and in rank order up to the matmul, and rearrange on its other side"
 
 
 class Matrix(NamedTuple):
@@ -83,7 +84,7 @@ class Consumers:
         """Whether each matmul is `left @ right + addend`, with the whole matrix on its left and a weight at hand."""
         form, _, padding, (dtype, _), _ = self.uses[0].matrix
         plain = all(use.side == "left" and use.matmul.is_plain for use in self.uses) and form == "G @ W" and not padding
-        return plain and dtype == self.gather.node.meta["val"].dtype and not self.placement.immovable(self.inputs)
+        return plain and dtype == self.gather.node.meta["val"].dtype and not self.placement.delays_gather(self.inputs)
 
     def prepare(self) -> fx.Node:
         """For a plugin's operator: move the weights before the gather, and return its input as `[outer, inner, k]`."""
@@ -137,9 +138,8 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
     if isinstance(matmul, Refusal):
         return matmul
     (m, k, n), total = matmul.shape, count_of(gather.node)
-    side, operand, shape = (
-        ("left", matmul.left, (m, k)) if matmul.left in placement.chain else ("right", matmul.right, (k, n))
-    )
+    on_left = matmul.left in placement.chain
+    side, operand, shape = ("left", matmul.left, (m, k)) if on_left else ("right", matmul.right, (k, n))
     tensor, padding = operand, None
     is_whole = operand in maps and maps[operand].covers(total)
     if operand in placement.chain and not is_whole and (cut := as_unpadded(operand, shape[1])):
@@ -147,30 +147,25 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
         shape = (product((padding.outer, padding.full)), shape[1])
     if tensor not in maps:
         culprit = _break_in_chain(matmul, maps)
-        return Refusal(f"{describe(culprit)} does more than regroup the shards in rank order", FIX_ORDER, [culprit])
+        return Refusal(f"{describe(culprit)} does more than regroup the shards in rank order", _FIX_ORDER, [culprit])
     whole = maps[tensor].reshape(shape) if maps[tensor].covers(total) else None
     if whole is None or (padding and not _pads_last_shards(gather, whole, padding)):
-        return refuse(
-            "reads only part of the gathered tensor", "slice each shard before the gather, or slice the product"
-        )
+        fix = "slice each shard before the gather, or slice the product"
+        return refuse("reads only part of the gathered tensor", fix)
     turned = gather.ranks != 1 and not holds_rank(whole.axes[0], total)
     whole, form = whole.permute((1, 0)) if turned else whole, _FORMS[side, turned]
     if (shard := _shard_map(gather, whole)) is None:
-        return refuse("reads the shards out of rank order", FIX_ORDER)
+        return refuse("reads the shards out of rank order", _FIX_ORDER)
 
-    rows_on_left, dtypes = side == "left" and not turned, (operand.meta["val"].dtype, node.meta["val"].dtype)
+    rows_on_left, dtypes = on_left and not turned, (operand.meta["val"].dtype, node.meta["val"].dtype)
     if rows_only and not rows_on_left:
         return refuse("does not have the gathered rows on its left", "")
     if form != "G @ W" and (padding or matmul.scales or dtypes[0] != dtypes[1]):
-        return refuse(
-            "contracts over the gathered dimension with padding, scales or another dtype",
-            "make the shards even, and multiply without scales and in one dtype",
-        )
+        fix = "make the shards even, and multiply without scales and in one dtype"
+        return refuse("contracts over the gathered dimension with padding, scales or another dtype", fix)
     if form != "G @ W" and matmul.alpha != 1 and dtypes[1] == torch.float16:
-        return refuse(
-            "contracts over the gathered dimension, and could overflow before its alpha applies",
-            "multiply in bfloat16, or apply alpha to the weight",
-        )
+        fix = "multiply in bfloat16, or apply alpha to the weight"
+        return refuse("contracts over the gathered dimension, and could overflow before its alpha applies", fix)
     owner = base_of(tensor)
     if not maps[owner].covers(total) or not is_dense(owner):
         why = "reads part of a tensor that repeats gathered elements"
@@ -183,10 +178,8 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
     if bias is not None and (shape_of(bias)[-1:] != (n,) or count_of(bias) != n or placement.blocker([bias], node)):
         bias = None
     if bias is not matmul.addend and dtypes[1] == torch.float16:
-        return refuse(
-            "has an addend that the operator cannot take, and could overflow in float16 without it",
-            "multiply in bfloat16, or add after the matmul",
-        )
+        fix = "multiply in bfloat16, or add after the matmul"
+        return refuse("has an addend that the operator cannot take, and could overflow in float16 without it", fix)
     use = Use(matmul, Matrix(form, whole, padding, dtypes, matmul.fast_accumulation), side, owner, bias)
     if blocker := placement.blocker(use.inputs, node):
         return Refusal(
@@ -207,9 +200,7 @@ def _break_in_chain(matmul: Matmul, maps: dict[fx.Node, IndexMap]) -> fx.Node:
     """The first node on the way to a matmul that has no index map."""
     first = next(iter(maps))
     upstream = reachable(matmul.node, lambda node: node.all_input_nodes if node > first and node not in maps else [])
-    return next(
-        node for node in upstream if node not in maps and any(parent in maps for parent in node.all_input_nodes)
-    )
+    return next(node for node in upstream if node not in maps and any(each in maps for each in node.all_input_nodes))
 
 
 def holds_rank(axis: Axis, total: Size) -> bool:

@@ -11,13 +11,12 @@ from itertools import islice
 
 from torch import fx
 
-from ..compat.fx import argument
 from ..graph.aliases import views_of
-from ..graph.collectives import WAIT, Collective, Kind, collectives
-from ..graph.matmuls import MATMULS, matmuls_after
+from ..graph.collectives import Collective, Kind, collectives
+from ..graph.matmuls import MATMULS, factors_of, matmuls_after
 from ..graph.refusals import Refusal
 from ..graph.sizes import count_of, shape_of
-from ..graph.waits import readers
+from ..graph.waits import end_of_flight
 
 _MATMULS_IN_A_LAYER = 4  # in a row: to and from attention, to and from the feed-forward width
 
@@ -29,7 +28,7 @@ def _needed(gather: Collective, matmuls: list[fx.Node]) -> int | None:
     """
     views, squares = set(views_of(gather.node)), 0.0
     for matmul in matmuls:
-        left, right = (argument(matmul, name) for name in MATMULS[matmul.target][:2])
+        left, right = factors_of(matmul)
         if (left in views) == (right in views):
             return None
         count, depth = count_of(gather.node), shape_of(left)[-1] if left in views else shape_of(right)[-2]
@@ -53,8 +52,7 @@ def _chain_in_flight(
     gather: Collective, matmul: fx.Node, latest: dict[fx.Node, fx.Node], leaving: set[fx.Node]
 ) -> Iterator[fx.Node]:
     """Matmuls in a row that lead to `matmul` while the gather is in flight, from the last backwards."""
-    waits = [view for view in views_of(gather.node) if view.target is WAIT]
-    end = min([*waits, *readers(gather.node)])
+    end = end_of_flight(gather.node)
     while matmul in latest and gather.node < (matmul := latest[matmul]) < end and matmul not in leaving:
         yield matmul
 

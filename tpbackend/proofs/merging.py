@@ -1,8 +1,7 @@
 """Find reductions whose results are only added to one another, so that one reduction of the sum can replace them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -11,38 +10,23 @@ from ..compat.fx import CASTS, argument
 from ..graph.aliases import mutates
 from ..graph.chains import keeps_order, moves_elements, only_reader, operands
 from ..graph.collectives import WAIT, Collective, Kind, collectives
-from ..graph.editing import is_contiguous, is_dense
-from ..graph.refusals import mutation_between, refuse_communication
+from ..graph.index_map import is_contiguous, is_dense
+from ..graph.refusals import mutation_between
 from ..graph.sizes import shape_of, size_of
-from ..graph.wire import passed_by
+from ..graph.wire import passed_by, started_beside
 
 aten = torch.ops.aten
 
 _WIDE = (torch.bfloat16, torch.float32, torch.float64)
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     collective: Collective
     path: list[fx.Node]  # from the collective to the operand of an add, each the only reader of the one before
 
 
-@dataclass(frozen=True)
-class Merger:
-    terms: list[Term]
-
-    @property
-    def merged(self) -> list[Collective]:
-        return [term.collective for term in self.terms[:-1]]
-
-    @property
-    def into(self) -> Collective:
-        """The last one, since all the inputs are ready there."""
-        return self.terms[-1].collective
-
-
-def mergers(graph: fx.Graph) -> list[Merger]:
-    """Only neighbours on the wire merge, so that one operator can still run them apart, in the program's order."""
+def mergers(graph: fx.Graph) -> list[list[Term]]:
+    """The terms of each sum. Only neighbours on the wire merge, so one operator can still run them apart, in order."""
     runs: dict[Any, list[list[Term]]] = defaultdict(list)
     for collective in filter(_may_merge, collectives(graph, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)):
         source, path = collective.inputs[0], [collective.node]
@@ -55,7 +39,7 @@ def mergers(graph: fx.Graph) -> list[Merger]:
                 alike.append([])
             alike[-1].append(Term(collective, path))
     return [
-        Merger(terms)
+        terms
         for (total, *_), alike in runs.items()
         for terms in alike
         if len(terms) > 1 and not mutation_between(terms[0].collective.node, total)
@@ -69,7 +53,7 @@ def _may_merge(collective: Collective) -> bool:
         return False
     # The ranks of a group that is written in Python could not agree on it.
     agrees = collective.group is not None and not collective.has_custom_group
-    return agrees and not (mutates(collective.node) or collective.configured or refuse_communication(collective))
+    return agrees and not (mutates(collective.node) or collective.configured or started_beside(collective))
 
 
 def _is_linear(node: fx.Node) -> bool:
@@ -85,9 +69,7 @@ def _is_linear(node: fx.Node) -> bool:
 
 def _effect(path: list[fx.Node]) -> str:
     """Equal for paths that put each element in the same place."""
-    steps = [
-        node for node in path[1:] if node.target is not WAIT and node.target not in CASTS and not keeps_order(node)
-    ]
+    steps = [node for node in path[1:] if node.target not in (WAIT, *CASTS) and not keeps_order(node)]
     settings = [(node.args[1:], node.kwargs) for node in steps]
     return repr([(node.target, shape_of(operands(node)[0])) for node in steps]) + repr(fx.map_arg(settings, size_of))
 

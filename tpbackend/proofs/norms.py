@@ -6,8 +6,8 @@ import torch
 from torch import fx
 
 from ..compat.fx import CASTS, FUSED_RMS_NORM, argument
-from ..graph.chains import keeps_order, only_reader, operands, reachable
-from ..graph.editing import is_contiguous
+from ..graph.chains import keeps_order, needed_since, only_reader, operands
+from ..graph.index_map import is_contiguous
 from ..graph.placement import may_precede
 from ..graph.refusals import mutation_between
 from ..graph.sizes import shape_of
@@ -49,8 +49,7 @@ def prove_norm(partial: Partial) -> Norm | None:
         return None
     if any(user not in inside for step in steps if step is not normed for user in step.users):
         return None
-    needs = [reachable(each, lambda node: node.all_input_nodes if node > reduce else []) for each in (residual, weight)]
-    late = sorted({node for nodes in needs for node in nodes if node >= reduce})
+    late = needed_since(reduce, (residual, weight))
     if not all(may_precede(node, partial.collective) for node in late) or mutation_between(reduce, normed):
         return None
     return Norm(hidden, normed, residual, weight, epsilon, [*chain, *inside], late)
@@ -82,14 +81,12 @@ def _norm_of(hidden: fx.Node) -> tuple[list[fx.Node], fx.Node, float] | None:
     """The nodes of `hidden * rsqrt(mean(hidden ** 2) + epsilon) * weight`, its weight and its epsilon."""
     wide = [hidden, *(user for user in hidden.users if _is_cast(user, torch.float32))]
     for source in wide:
+        squares = ((aten.pow.Tensor_Scalar, (source, 2)), (aten.mul.Tensor, (source, source)))
         for user in source.users:
             if user.target is FUSED_RMS_NORM and source is hidden and (found := _fused_norm(user, hidden)):
                 return found
-            squares = (user.target, user.args) in (
-                (aten.pow.Tensor_Scalar, (source, 2)),
-                (aten.mul.Tensor, (source, source)),
-            )
-            if squares and _dtype(user) == torch.float32 and (found := _spelled_out(user, wide)):
+            is_square = (user.target, user.args) in squares and _dtype(user) == torch.float32
+            if is_square and (found := _spelled_out(user, wide)):
                 return found
     return None
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from torch import fx
 
 from ..graph.collectives import Collective
-from ..graph.editing import can_emit_sizes, erase_unused, replace_reduction, reshape
+from ..graph.editing import erase_unused, reshape
 from ..graph.index_map import Axis, Factor, IndexMap, dense_order, length, merged
 from ..graph.matmuls import Matmul
-from ..graph.refusals import FIX_PADDING, FIX_SIZES, FIX_WHOLE, Refusal, refuse_reduction
-from ..graph.sizes import Size, divide, product, shape_of
-from .sums import Partial, prove_partial
+from ..graph.refusals import FIX_PADDING, Refusal
+from ..graph.sizes import Size, can_emit_sizes, divide, product, shape_of
+from ..graph.views import replace_reduction
+from .sums import NOT_WHOLE, UNKNOWN_SIZES, Partial, prove_partial
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Producers:
 
     scatter: Collective
     outer: Size
+    inner: Size
     result: Axis  # the order of the scatter's result, in positions of `[outer, inner, n]`
     partial: Partial
 
@@ -62,15 +64,12 @@ def _prove(scatter: Collective, *, transposed: bool) -> Producers | Refusal:
     partial = prove_partial(scatter, transposed=transposed)
     if isinstance(partial, Refusal):
         return partial
-    if refusal := refuse_reduction(scatter):
-        return refusal
     held, rows = partial.held, product((scatter.ranks, shape_of(scatter.node)[0]))
     if held.map.shape[0] != rows:
         # Symbolic rows that the ranks must divide for the program to be valid. The operator checks that they do.
         if isinstance(rows, int) or (even := held.padded(0, rows)) is None:
-            return Refusal(
-                f"its {held.map.shape[0]} rows are not provably a multiple of the {scatter.ranks} ranks", FIX_PADDING
-            )
+            reason = f"its {held.map.shape[0]} rows are not provably a multiple of the {scatter.ranks} ranks"
+            return Refusal(reason, FIX_PADDING)
         held, partial = even, dataclasses.replace(partial, held=even)
     dealt = _deal(held.map, held.shape, scatter.ranks)
     if isinstance(dealt, Refusal):
@@ -79,29 +78,25 @@ def _prove(scatter: Collective, *, transposed: bool) -> Producers | Refusal:
     if held.padding and held.padding.outer != outer:
         return Refusal("it pads another dimension than the one it scatters", "pad that dimension after the collective")
     if not can_emit_sizes(scatter.node.graph, [outer, held.shape[0], *(factor.size for factor in result)]):
-        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
-    return Producers(scatter, outer, result, partial)
+        return UNKNOWN_SIZES
+    return Producers(scatter, outer, divide(held.shape[0], outer * scatter.ranks), result, partial)
 
 
 def _deal(index_map: IndexMap, shape: tuple[Size, ...], ranks: Size) -> tuple[Size, Axis] | Refusal:
     """The scatter gives each rank one stretch of its input. Find those stretches among the product's rows."""
     total, n = product(shape), shape[1]
     if not index_map.covers(total):
-        return Refusal("its input is not the matmul's whole result", FIX_WHOLE)
+        return NOT_WHOLE
     if ranks == 1:
         return 1, index_map.flat
     dealt = index_map.reshape((ranks, divide(total, ranks)))
     if dealt is None or len(dealt.axes[0]) != 1:
-        return Refusal(
-            "it deals the matmul's rows out of rank order",
-            "reorder the rows of the matmul's left operand, and not those of its result",
-        )
+        fix = "reorder the rows of the matmul's left operand, and not those of its result"
+        return Refusal("it deals the matmul's rows out of rank order", fix)
     (rank,), rest = dealt.axes
     if divide(rank.stride, n) is None:
-        return Refusal(
-            "its shards are neither whole rows nor whole columns of the matmul's result",
-            "scatter along one dimension of the product, and reshape afterwards",
-        )
+        fix = "scatter along one dimension of the product, and reshape afterwards"
+        return Refusal("its shards are neither whole rows nor whole columns of the matmul's result", fix)
     # Without the rank's digit, the digits above it count in smaller steps.
     order = dense_order((rank, *rest))
     assert order is not None

@@ -10,33 +10,26 @@ from torch import fx
 
 from ..compat.fx import CASTS, argument
 from ..graph.chains import follow, moves_elements, operands, reachable
-from ..graph.collectives import Collective
-from ..graph.editing import can_emit_sizes, is_dense
-from ..graph.index_map import IndexMap
+from ..graph.collectives import Collective, Kind
+from ..graph.index_map import IndexMap, is_dense
 from ..graph.matmuls import FLOAT8S, FLOATS, MATMULS, Matmul, as_matmul, is_fused, matmul_near
 from ..graph.padding import Padding, as_padded
 from ..graph.placement import may_move
-from ..graph.refusals import (
-    FIX_EMPTY,
-    FIX_SIZES,
-    FIX_TAKEN,
-    Refusal,
-    blame,
-    describe,
-    mutation_between,
-    refuse_unsupported,
-)
-from ..graph.sizes import Size, divide, product, shape_of
+from ..graph.refusals import EMPTY, FIX_SIZES, FIX_TAKEN, Refusal, blame, describe, mutation_between, refuse_unsupported
+from ..graph.sizes import Size, can_emit_sizes, divide, product, shape_of
 from ..graph.wire import merged_sum, merged_terms, passed_by
 from .epilogues import Extra, Varies, applies_in_order, as_extra
 
 aten = torch.ops.aten
 
-_SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+_SIGNS: dict[object, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 _TINY = torch.finfo(torch.float32).tiny  # beyond it, a divisor's reciprocal overflows or loses its digits
 _MOST_ENDS = 4  # a residual stream is a sum of ever more terms
 _NO_MATMUL = Refusal("its input does not come directly from a matmul that is still unfused")
+UNKNOWN_SIZES = Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
+_FIX_WHOLE = "send the whole product and slice afterwards, or slice the matmul's operands"
+NOT_WHOLE = Refusal("its input is not the matmul's whole result", _FIX_WHOLE)
 
 
 @dataclass(frozen=True)
@@ -142,19 +135,19 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
             return _also_read(*next(iter(readers.items())))
         kept = root.map
     if blocker := mutation_between(min(matmul.node for matmul in total.matmuls), collective.node):
-        return blame(
-            blocker,
-            "writes to memory between the matmul and the collective",
-            "move that write before the matmul or after the collective",
-        )
+        fix = "move that write before the matmul or after the collective"
+        return blame(blocker, "writes to memory between the matmul and the collective", fix)
     maps = [held.map, root.map, *(extra.onto for extra in total.addends if extra.onto)]
     sizes = [factor.size for each in maps for axis in each.axes for factor in axis]
     if not can_emit_sizes(source.graph, [*sizes, *(size for matmul in total.matmuls for size in matmul.shape)]):
-        return Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
+        return UNKNOWN_SIZES
     parts = tuple(holders[term].sum if term in nodes else _as_addend(term, held) for term in merged_terms(collective))
     partial = Partial(collective, held, transposed, [*{*nodes, *merged_sum(collective)}], kept, parts)
     if passed := passed_by(collective, partial.place, collective.node):
         return _also_read(total.root, passed[0])
+    if collective.kind is not Kind.ALL_GATHER and collective.reduction not in ("sum", "avg"):
+        reason = f"its reduction is {collective.reduction or 'not a plain one'}; only sum and avg are fused"
+        return Refusal(reason, "reduce with sum or avg, if the model allows")
     return partial
 
 
@@ -202,11 +195,8 @@ def _with_chunks(holders: list[fx.Node]) -> list[fx.Node]:
 
 
 def _also_read(node: fx.Node, reader: fx.Node) -> Refusal:
-    return Refusal(
-        f"{node.name}, on the way from the matmul, is also read by {describe(reader)}",
-        "let that reader use the tensor that is sent, or the collective's result",
-        [reader, node],
-    )
+    fix = "let that reader use the tensor that is sent, or the collective's result"
+    return Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}", fix, [reader, node])
 
 
 def _other_readers(nodes: list[fx.Node], total: Sum, collective: fx.Node) -> dict[fx.Node, fx.Node]:
@@ -230,15 +220,10 @@ def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: boo
         elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
             found[node] = next((parent for parent in parents if parent is not _NO_MATMUL), _NO_MATMUL)
         elif isinstance(tensor, torch.Tensor) and tensor.dtype not in FLOATS:
-            found[node] = blame(
-                node,
-                f"turns the matmul's result into {tensor.dtype}",
-                "send it in bfloat16, float16 or float32, and convert afterwards",
-            )
+            fix = "send it in bfloat16, float16 or float32, and convert afterwards"
+            found[node] = blame(node, f"turns the matmul's result into {tensor.dtype}", fix)
         elif node.target in _SIGNS:
-            alpha = argument(node, "alpha")
-            factors = (1, _SIGNS[node.target] * alpha) if isinstance(alpha, int | float) else (1, None)
-            found[node] = _added(node, list(zip(node.args[:2], factors, strict=True)), found)
+            found[node] = _added(node, found)
         elif node.target in _SCALINGS:
             found[node] = _scaled(node, found)
         else:
@@ -258,7 +243,7 @@ def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal
     shape = (n, m) if transposed else (m, n)
     order = IndexMap.identity(shape).permute((1, 0) if transposed else (0, 1)).reshape(shape_of(node))
     if order is None:
-        return Refusal("it is empty", FIX_EMPTY)
+        return EMPTY
     factors = [*matmul.scales, *([matmul.alpha] if matmul.alpha != 1 else [])]
     scales = [as_extra(factor, 1, order, shape, node.meta["val"].device) for factor in factors]
     if None in scales:
@@ -268,42 +253,37 @@ def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal
 
 
 def _moved(node: fx.Node, found: Found) -> Held | Refusal:
-    refusal = blame(
-        node,
-        "does more than regroup the matmul's rows in rank order",
-        "apply it to the matmul's operands, or after the collective",
-    )
+    fix = "apply it to the matmul's operands, or after the collective"
+    refusal = blame(node, "does more than regroup the matmul's rows in rank order", fix)
     if (padded := as_padded(node)) and isinstance(whole := found.get(padded[0]), Held):
         size = shape_of(node)[padded[1]]
         longer = whole if size == whole.map.shape[padded[1]] else whole.padded(padded[1], size)
         return dataclasses.replace(longer, parents=(padded[0],)) if longer else refusal
     parts = {part: held for part in operands(node) if isinstance(held := found[part], Held)}
     first = next(iter(parts.values()))
+    one_sum = all(held.sum is first.sum and held.padding == first.padding for held in parts.values())
     if node.target in CASTS:
         same_device = node.meta["val"].device == operands(node)[0].meta["val"].device
         moved = first.map if same_device else None
-    elif node.target is aten.view.dtype or any(
-        h.sum is not first.sum or h.padding != first.padding for h in parts.values()
-    ):
+    elif node.target is aten.view.dtype or not one_sum:
         moved = None
     else:
         moved = follow(node, {part: held.map for part, held in parts.items()})
     return Held(first.sum, moved, tuple(parts), first.padding) if moved else refusal
 
 
-def _added(node: fx.Node, terms: list[tuple[Any, float | None]], found: Found) -> Held | Refusal:
+def _added(node: fx.Node, found: Found) -> Held | Refusal:
     """Extend the later term's sum, so that what cannot join it has been computed by then."""
-    result: Held | Refusal = blame(
-        node,
-        "negates, scales or broadcasts the matmul's result",
-        "apply the sign or the factor to an operand, and broadcast after the collective",
-    )
-    choices = [index for index, (term, factor) in enumerate(terms) if factor == 1 and isinstance(found.get(term), Held)]
-    for index in sorted(choices, key=lambda index: terms[index][0], reverse=True):
-        term, (other, factor) = terms[index][0], terms[1 - index]
-        if isinstance(held := found[term], Held) and shape_of(term) == shape_of(node) and factor is not None:
-            return _with_term(node, dataclasses.replace(held, parents=(term,)), other, factor, found)
-    return result
+    (first, second), alpha = node.args[:2], argument(node, "alpha")
+    if isinstance(alpha, int | float):
+        factor = _SIGNS[node.target] * alpha
+        orders: list[tuple[Any, Any]] = [(first, second), (second, first)] if factor == 1 else [(first, second)]
+        sums = [(term, held, other) for term, other in orders if isinstance(held := found.get(term), Held)]
+        for term, held, other in sorted(sums, key=operator.itemgetter(0), reverse=True):
+            if shape_of(term) == shape_of(node):
+                return _with_term(node, dataclasses.replace(held, parents=(term,)), other, factor, found)
+    fix = "apply the sign or the factor to an operand, and broadcast after the collective"
+    return blame(node, "negates, scales or broadcasts the matmul's result", fix)
 
 
 def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found) -> Held | Refusal:
@@ -314,11 +294,8 @@ def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found
         return Held(total, held.map, (*held.parents, term), held.padding)
     addend = as_extra(term, factor, held.map, ours.shape, node.meta["val"].device) if held.is_whole else None
     if addend is None:
-        return blame(
-            node,
-            "adds to a part of the matmul's result, or adds what is not a tensor on its device",
-            "add a tensor on the same device to the whole product, or add after the collective",
-        )
+        fix = "add a tensor on the same device to the whole product, or add after the collective"
+        return blame(node, "adds to a part of the matmul's result, or adds what is not a tensor on its device", fix)
     return Held(dataclasses.replace(ours, root=node, addends=(*ours.addends, addend)), held.map, held.parents)
 
 
@@ -333,11 +310,8 @@ def _share_an_accumulator(first: Held, second: Held) -> bool:
 
 
 def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
-    refusal = blame(
-        node,
-        "scales by more than a number, a row's scale and a column's, or after a bias",
-        "scale before the bias is added, or after the collective",
-    )
+    fix = "scale before the bias is added, or after the collective"
+    refusal = blame(node, "scales by more than a number, a row's scale and a column's, or after a bias", fix)
     term, factor = node.args[:2]
     if node.target in (aten.div.Tensor, aten.div.Scalar):
         factor = 1 / factor if isinstance(factor, int | float) and _TINY <= abs(factor) <= 1 / _TINY else None
@@ -349,9 +323,8 @@ def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
     if held.sum.addends or not held.is_whole or shape_of(term) != shape_of(node):
         return refusal
     # torchao multiplies the rows' scales by the columns' first.
-    outer = (
-        isinstance(factor, fx.Node) and factor.target is aten.mul.Tensor and factor.meta["val"].dtype == torch.float32
-    )
+    is_product = isinstance(factor, fx.Node) and factor.target is aten.mul.Tensor
+    outer = is_product and factor.meta["val"].dtype == torch.float32  # type: ignore[union-attr]
     for factors in ([factor], factor.args if outer else [factor]):  # type: ignore[union-attr]
         scales = [as_extra(each, 1, held.map, held.shape, node.meta["val"].device) for each in factors]
         if all(scale and scale.varies is not Varies.BY_BOTH for scale in scales):
@@ -359,9 +332,6 @@ def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
             # The scales of float8 operands are a quantisation's, and come in no particular order.
             if applies_in_order(total.scales) or total.matmuls[0].left.meta["val"].dtype in FLOAT8S:
                 return Held(total, held.map, (term,))
-            return blame(
-                node,
-                "is one scale too many, or comes too late: another order could overflow",
-                "multiply the scales together first, or scale by row before scaling by column",
-            )
+            fix = "multiply the scales together first, or scale by row before scaling by column"
+            return blame(node, "is one scale too many, or comes too late: another order could overflow", fix)
     return refusal

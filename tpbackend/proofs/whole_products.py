@@ -1,21 +1,33 @@
-"""Prove that an all-gather's input is a whole sum of matmuls, as logits are."""
+"""Prove that the input of an all-reduce, or of an all-gather such as that of logits, is a whole sum of matmuls."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
+from ..compat.distributed import find_group
 from ..graph.chains import as_piece, follow_all, moves_after, operands
 from ..graph.collectives import Collective
-from ..graph.editing import is_dense
-from ..graph.index_map import Factor, IndexMap, merged
+from ..graph.index_map import Factor, IndexMap, is_dense, merged
 from ..graph.matmuls import matmuls_before
-from ..graph.refusals import FIX_PADDING, FIX_WHOLE, Refusal, blame
+from ..graph.refusals import FIX_PADDING, Refusal, blame
 from ..graph.sizes import Size, count_of, product
 from .gathers import holds_rank
-from .sums import Partial, prove_partial
+from .sums import NOT_WHOLE, Partial, prove_partial
 
 aten = torch.ops.aten
+
+
+def prove_reduced_product(reduce: Collective) -> Partial | Refusal:
+    partial = prove_partial(reduce)
+    if isinstance(partial, Refusal):
+        return partial
+    if not partial.held.is_whole or not is_dense(reduce.node):
+        return NOT_WHOLE
+    if find_group(reduce.group) is None:
+        reason = f"its process group {reduce.group!r} does not exist in this process"
+        return Refusal(reason, "make the process group before compiling")
+    return partial
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ def prove_gathered_product(gather: Collective) -> GatheredProduct | Refusal | No
         return partial
     (m, n), own = partial.held.shape, partial.held.map
     if not partial.held.is_whole or not own.axes:
-        return Refusal("its input is not the matmul's whole result", FIX_WHOLE)
+        return NOT_WHOLE
     chain, rank = moves_after(gather.node), Factor(gather.ranks, product((m, n)))
     maps = follow_all(chain, IndexMap((merged((rank, *own.axes[0])), *own.axes[1:])))
     if cut := next((node for node in chain if _unpads(node, maps, product(rank), rank.stride)), None):

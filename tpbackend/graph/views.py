@@ -1,0 +1,92 @@
+"""Emit the views and copies that give a tensor's elements the order and the strides that its readers expect."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from .collectives import WAIT
+from .editing import emit, emit_size, erase_unused, replace, reshape
+from .index_map import Axis, Factor, IndexMap, dense_order, layout_of, merged
+from .sizes import Size, shape_of
+from .waits import drop_waits
+
+aten = torch.ops.aten
+
+
+def view_as_dtype(before: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return node if node.meta["val"].dtype == dtype else emit(before, aten.view.dtype, node, dtype)
+
+
+def _permute(before: fx.Node, node: fx.Node, dims: list[int]) -> fx.Node:
+    return node if dims == sorted(dims) else emit(before, aten.permute.default, node, dims)
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _order(factors: Sequence[Factor]) -> list[int]:
+    order = dense_order(factors)
+    assert order is not None, "a proof checks that its maps cover their source"
+    return order
+
+
+def rearrange(before: fx.Node, node: fx.Node, have: Axis, want: Axis, shape: Sequence[Size]) -> fx.Node:
+    """From a tensor that holds a source's elements in the order `have`, one that holds them in the order `want`."""
+    have, want = merged(have), merged(want)
+    if have != want:
+        if len(have) > 1:
+            node = _permute(before, reshape(before, node, [factor.size for factor in have]), _order(have))
+        if len(want) > 1:
+            node = reshape(before, node, [want[index].size for index in _order(want)])
+            node = _permute(before, node, _inverse(_order(want)))
+    return reshape(before, node, shape)
+
+
+def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool = False) -> fx.Node:
+    """`node` with the strides of the dense tensor `model`, which the views that follow rely on."""
+    if not copy and merged(layout_of(node)) == merged(layout_of(model)):
+        return node
+    order = _order(layout_of(model))
+    dense = emit(before, aten.clone.default, _permute(before, node, order), memory_format=torch.contiguous_format)
+    return _permute(before, dense, _inverse(order))
+
+
+def from_stored(before: fx.Node, node: fx.Node, want: Axis, shape: Sequence[Size]) -> fx.Node:
+    """As `rearrange`, from a tensor that is itself the source."""
+    return rearrange(before, node, IndexMap.identity(shape_of(node)).flat, want, shape)
+
+
+def emit_layout(before: fx.Node, order: Axis) -> list[int | fx.Node]:
+    """A fused operator's `layout`. `order` reads what it sends from what its collective would have, or the reverse."""
+    stored = _order(order) if len(order) > 1 else []
+    return [*(emit_size(before, order[index].size) for index in stored), *_inverse(stored)]
+
+
+def replace_reduction(node: fx.Node, result: fx.Node, order: Axis) -> None:
+    """Remove a collective and its waits. Its readers get the elements of `result` in this order."""
+    same = from_stored(node, result, order, shape_of(node))
+    drop_waits(node)
+    replace(node, laid_out_like(node, same, node))
+
+
+def replace_gather(
+    chain: list[fx.Node], maps: dict[fx.Node, IndexMap], owner: fx.Node, gathered: fx.Node | None, order: Axis
+) -> None:
+    """Remove a gather, the first node of `chain`. `gathered` holds the elements of its result in this order."""
+    root = chain[0]
+    rebuilt = list(dict.fromkeys((owner, root)))
+    rest = [node for node in chain if node not in rebuilt]
+    for wait in [node for node in rest if node.target is WAIT]:
+        rest.remove(wait)
+        replace(wait, wait.all_input_nodes[0])
+    # `gathered` becomes the memory of `owner`. Tensors that had other memory still get their own.
+    for node in rebuilt:
+        rest = erase_unused(rest)
+        if node.users:
+            assert gathered is not None
+            same = view_as_dtype(root, gathered, node.meta["val"].dtype)
+            same = rearrange(root, same, order, maps[node].flat, shape_of(node))
+            node.replace_all_uses_with(laid_out_like(root, same, node, copy=node is not owner))
+        node.graph.erase_node(node)
