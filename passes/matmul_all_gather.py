@@ -17,8 +17,7 @@ class MatmulAllGather:
         for gather, proof in context.fusable(tg.collectives(graph, tg.Kind.ALL_GATHER), proofs.prove_gathered_product):
             partial, joined = proof.partial, proof.joined
             context.fused(gather, matmuls=partial.matmuls)
-            sent = partial.held.map.flat
-            whole, *kept = emit_product(context, ops.MatmulAllGather, partial, sent, side_by_side=bool(joined))
-            order = proof.maps[joined].flat if joined else tg.IndexMap.identity([tg.count_of(gather.node)]).flat
+            whole, *kept = emit_product(context, ops.MatmulAllGather, partial, side_by_side=bool(joined))
+            order = proof.maps[joined].flat if joined else ()
             tg.replace_gather(proof.chain, proof.maps, joined or gather.node, whole, order)
             remove_product(partial, kept)

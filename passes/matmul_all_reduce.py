@@ -21,7 +21,7 @@ class MatmulAllReduce:
                 _fuse_with_norm(context, partial, norm)
             else:
                 context.fused(reduce, matmuls=partial.matmuls)
-                total, *kept = emit_product(context, ops.MatmulAllReduce, partial, partial.held.map.flat)
+                total, *kept = emit_product(context, ops.MatmulAllReduce, partial)
                 tg.replace_reduction(reduce.node, total, partial.held.map.flat)
                 remove_product(partial, kept)
 
@@ -32,7 +32,7 @@ def _fuse_with_norm(context: Context, partial: proofs.Partial, norm: proofs.Norm
         at.prepend(node)
     residual = tg.reshape(at, norm.residual, partial.held.shape)
     rest = {"residual": residual, "scale": norm.weight, "epsilon": norm.epsilon}
-    results = emit_product(context, ops.MatmulAllReduceNorm, partial, partial.held.map.flat, **rest)
+    results = emit_product(context, ops.MatmulAllReduceNorm, partial, **rest)
     for old, new in zip((norm.hidden, norm.normed), results, strict=True):
         old.replace_all_uses_with(tg.laid_out_like(at, tg.reshape(at, new, tg.shape_of(old)), old))
     tg.erase_unused(norm.nodes)

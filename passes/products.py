@@ -16,25 +16,25 @@ _USUAL_ADDENDS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def emit_product(
-    context: Context, kind: type[ops.FusedOp], partial: proofs.Partial, order: Any, **rest: Any
+    context: Context, kind: type[ops.FusedOp], partial: proofs.Partial, order: Any = None, **rest: Any
 ) -> list[fx.Node]:
-    """Add an operator that computes the partial product and sends it. `order` is for its layout."""
-    at, matmuls, like = partial.place, partial.matmuls, partial.collective.inputs[0].meta["val"]
+    """Add an operator that computes the partial product and sends it. Its layout is `order`, or the input's."""
+    at, matmuls = partial.place, partial.matmuls
     lefts, rights = [each.left_matrix(at) for each in matmuls], [each.right_matrix(at) for each in matmuls]
     if partial.transposed:
         lefts, rights = [tg.transpose(at, right) for right in rights], [tg.transpose(at, left) for left in lefts]
-    epilogue = [x for part in partial.parts for x in _epilogue(at, part.scales, part.addends, part.shape, like.device)]
+    epilogue = [tensor for part in partial.parts for tensor in _epilogue(at, part.scales, part.addends, part.shape)]
     return context.emit(
         kind,
         partial.collective,
         at,
         inputs=lefts,
         weights=rights,
-        dtype=like.dtype,
+        dtype=partial.collective.inputs[0].meta["val"].dtype,
         epilogue=epilogue if any(epilogue) else [],
         fast_accumulation=partial.held.sum.matmuls[0].fast_accumulation,
         keep=partial.kept is not None,
-        layout=tg.emit_layout(at, order),
+        layout=tg.emit_layout(at, partial.held.map.flat if order is None else order),
         reduction=partial.collective.reduction or "",
         merged=[len(part.matmuls) for part in partial.parts] if partial.parts[1:] else [],
         **rest,
@@ -46,21 +46,20 @@ def remove_product(partial: proofs.Partial, kept: Sequence[fx.Node]) -> None:
     if partial.kept:
         at, root = kept[0].next, partial.held.sum.root
         early = partial.readers_before(at)
-        same = tg.from_stored(at, kept[0], partial.kept.flat, tg.shape_of(root))
+        same = tg.rearrange(at, kept[0], tg.shape_of(root), want=partial.kept.flat)
         root.replace_all_uses_with(tg.laid_out_like(at, tg.cast(at, same, root.meta["val"].dtype), root))
         for node in early:
             at.prepend(node)
     tg.erase_unused(partial.nodes)
 
 
-def _as_matrix(at: fx.Node, extra: proofs.Extra, shape: Sequence[tg.Size], device: torch.device) -> fx.Node:
+def _as_matrix(at: fx.Node, extra: proofs.Extra, shape: Sequence[tg.Size]) -> fx.Node:
     """In the product's own order, with a size of one where it does not vary."""
     (rows, columns), varies = shape, extra.varies
     if extra.tensor is None:
-        return tg.emit(at, aten.full.default, [1, 1], extra.factor, dtype=torch.float32, device=device)
+        return tg.emit(at, aten.full.default, [1, 1], extra.factor, dtype=torch.float32, device=at.meta["val"].device)
     if varies is proofs.Varies.BY_BOTH and extra.onto:
-        whole = tg.expand(at, extra.tensor, extra.onto.shape)
-        matrix = tg.rearrange(at, whole, extra.onto.flat, tg.IndexMap.identity(shape).flat, shape)
+        matrix = tg.rearrange(at, tg.expand(at, extra.tensor, extra.onto.shape), shape, have=extra.onto.flat)
     else:
         sizes = (rows if varies is proofs.Varies.BY_ROW else 1, columns if varies is proofs.Varies.BY_COLUMN else 1)
         matrix = tg.reshape(at, extra.tensor, sizes)
@@ -70,12 +69,12 @@ def _as_matrix(at: fx.Node, extra: proofs.Extra, shape: Sequence[tg.Size], devic
 
 
 def _epilogue(
-    at: fx.Node, scales: Sequence[proofs.Extra], addends: Sequence[proofs.Extra], shape: Any, device: torch.device
+    at: fx.Node, scales: Sequence[proofs.Extra], addends: Sequence[proofs.Extra], shape: Sequence[tg.Size]
 ) -> list[fx.Node | None]:
     """An operator's row scale, column scale and addend, each None if there is none."""
 
     def folded(extras: Sequence[proofs.Extra], operator: Any, widen: bool) -> fx.Node | None:
-        parts = [_as_matrix(at, extra, shape, device) for extra in extras]
+        parts = [_as_matrix(at, extra, shape) for extra in extras]
         # Inductor, too, computes a run of pointwise operators in float32.
         parts = [tg.cast(at, part, torch.float32) if widen or len(parts) > 1 else part for part in parts]
         return functools.reduce(functools.partial(tg.emit, at, operator), parts) if parts else None

@@ -64,7 +64,7 @@ class _OnShard:
             if step.per is proofs.Per.ROW:
                 assert conversion.rows is not None
                 scales[step.digest] = scale = scales.get(step.digest) or self._gathered(scale)
-                scale = tg.from_stored(node, scale, conversion.rows, tg.shape_of(node))
+                scale = tg.rearrange(node, scale, tg.shape_of(node), want=conversion.rows)
             # Nodes that had their own memory keep it, since the caller may write to one that is returned.
             self.stand_ins[node] = tg.laid_out_like(node, tg.reshape(node, scale, tg.shape_of(node)), node, copy=True)
         # The scales go first, as they would queue behind the old gather. That goes next, to overlap the new one.

@@ -15,14 +15,13 @@ def fuse_consumers(context: Context, consumers: proofs.Consumers, written: Writt
     gather, uses, keep = consumers.gather, consumers.uses, consumers.read_elsewhere
     at, start, matrix = gather.node, gather.node.prev, uses[0].matrix
     consumers.placement.make_ready(consumers.inputs)
-    shard = tg.from_stored(at, gather.inputs[0], consumers.shard.flat, consumers.shard.shape)
+    shard = tg.rearrange(at, gather.inputs[0], consumers.shard.shape, want=consumers.shard.flat)
     shard, weights = tg.view_as_dtype(at, shard, matrix.dtypes[0]), [_weight(at, use) for use in uses]
     deferred = defer(context, written, gather, start)
     epilogue = [tensor for use in uses for tensor in _epilogue(at, use)]
     products = context.emit(
         ops.AllGatherMatmul,
         gather,
-        at,
         shard=shard,
         weights=weights,
         dtype=matrix.dtypes[1],

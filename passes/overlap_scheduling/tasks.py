@@ -64,19 +64,17 @@ def _transfer(node: fx.Node) -> int:
     return _LATENCY_PS + trips * size * _PS_PER_KB_OF_LINK // 1000
 
 
-def _awaited(node: fx.Node) -> fx.Node | None:
+def _awaited(node: fx.Node) -> tg.Collective | None:
     """The collective whose result `node` waits for directly."""
     if node.target is not tg.WAIT:
         return None
     (source,) = node.all_input_nodes
-    if source.target is operator.getitem:
-        source = source.all_input_nodes[0]
-    return source if tg.as_collective(source) else None
+    return tg.as_collective(source.all_input_nodes[0] if source.target is operator.getitem else source)
 
 
-def _is_regular(start: fx.Node) -> bool:
+def _is_regular(collective: tg.Collective) -> bool:
     """Whether each result has a wait of its own. Only then does Inductor keep the input alive until that wait."""
-    value = start.meta["val"]
+    start, value = collective.node, collective.node.meta["val"]
     parts = [start] if isinstance(value, torch.Tensor) else list(start.users)
     waited = {part.args[1:] if part is not start else () for part in parts if any(map(_awaited, part.users))}
     return not tg.mutates(start) and len(waited) == len(_tensors(value))
@@ -90,12 +88,12 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     return is_number and not any(_tensors(source.meta.get("val")) for source in node.all_input_nodes)
 
 
-def _is_barrier(node: fx.Node, regular: set[fx.Node]) -> bool:
+def _is_barrier(node: fx.Node, regular: set[tg.Collective]) -> bool:
     """Whether nothing may pass it: it writes to memory, checks something, or has effects that we cannot tell."""
     if node.target is tg.WAIT:
         return _awaited(node) not in regular and node.all_input_nodes[0].op != "placeholder"
-    if tg.as_collective(node):
-        return node not in regular
+    if collective := tg.as_collective(node):
+        return collective not in regular
     if (schema := tg.schema_of(node)) is None:
         return not _is_bookkeeping(node)
     depends_on_data = not _DATA_DEPENDENT.isdisjoint(tg.tags_of(node))
@@ -115,12 +113,12 @@ def _sequences(node: fx.Node) -> Iterator[str]:
         yield "randomness"
 
 
-def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
-    """Fill in what holds for a call both as a node and as a kernel."""
+def _fill_in(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
+    """Set the task's times and its ordering constraints, which are the same for an FX node and for its kernel."""
     task.work, task.transfer = _work(node), _transfer(node)
-    task.awaits = tasks.get(start) if (start := _awaited(node)) else None
+    task.awaits = tasks.get(start.node) if (start := _awaited(node)) else None
     task.after += filter(None, [task.awaits])
-    if start and (collective := tg.as_collective(start)) and tg.started_beside(collective):
+    if start and tg.started_beside(start):
         task.after += filter(None, [latest.get("communication")])  # a peer may start those in another order
     for sequence in _sequences(node):
         task.after += filter(None, [latest.get(sequence)])
@@ -130,11 +128,11 @@ def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dic
 
 def _sent(node: fx.Node) -> list[fx.Node]:
     """What a collective is still reading until `node`, if that is its wait."""
-    if (start := _awaited(node)) is None or (collective := tg.as_collective(start)) is None:
+    if (start := _awaited(node)) is None:
         return []
-    (result,), inputs = node.all_input_nodes, collective.inputs
-    if result is start or len(inputs) != len(start.meta["val"]):
-        return start.all_input_nodes
+    (result,), inputs = node.all_input_nodes, start.inputs
+    if result is start.node or len(inputs) != len(start.node.meta["val"]):
+        return start.node.all_input_nodes
     return [inputs[result.args[1]]]  # type: ignore[index]
 
 
@@ -151,7 +149,7 @@ def _tasks_of_nodes(graph: fx.Graph) -> dict[fx.Node, Task]:
         if node.op == "placeholder":
             continue
         task = Task([tasks[source] for source in sources if source in tasks])
-        _describe(node, task, tasks, latest)
+        _fill_in(node, task, tasks, latest)
         if node.target is tg.WAIT or tg.mutates(node) or not _is_free(node):
             task.uses = list(dict.fromkeys(buffers[source] for source in (*sources, *_sent(node))))
             task.makes = [] if parent else [buffers[node]]
@@ -175,7 +173,7 @@ def _written(node: fx.Node) -> list[fx.Node]:
     return written
 
 
-def _keep_barriers(tasks: dict[fx.Node, Task], regular: set[fx.Node]) -> None:
+def _keep_barriers(tasks: dict[fx.Node, Task], regular: set[tg.Collective]) -> None:
     barrier: list[Task] = []
     since: list[Task] = []
     for node, task in tasks.items():
@@ -198,7 +196,7 @@ def _choose_kernel_order(kernels: tg.Kernels, budget: int) -> list[int]:
         task = Task([tasks[index] for index in kernel.after], makes, uses)
         task.position = max((origin.meta.get(_POSITION, 0) for origin in kernel.origins), default=0)
         if kernel.call is not None and kernel.call not in calls:
-            _describe(kernel.call, task, calls, latest)
+            _fill_in(kernel.call, task, calls, latest)
         elif kernel.is_template:
             task.work = max(map(_work, kernel.origins), default=0)
         else:
@@ -221,7 +219,7 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool, fast_li
     On a slow link, a fused reduce-scatter takes in matmuls that can run while it is in flight, within the same
     budget. With `inductor`, its generated code will be ordered so too. The graph changes only if that gains.
     """
-    starts = [collective.node for collective in tg.collectives(graph)]
+    starts = tg.collectives(graph)
     if inductor and (option := tg.inductors_own_scheduling()):
         reason = f"Inductor's {option} is on, and places the collectives itself"
         return tg.Refusal(reason, f"for this pass to place it, switch {option} off") if starts else None

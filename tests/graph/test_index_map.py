@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.chains import apply, chains
 from tpbackend.graph.chains import follow
-from tpbackend.graph.editing import rearrange
 from tpbackend.graph.index_map import Factor, IndexMap
 from tpbackend.graph.sizes import shape_of
+from tpbackend.graph.views import rearrange
 
 pytestmark = pytest.mark.versions
 
@@ -74,7 +74,7 @@ def test_rearrange_turns_one_order_into_another(data, shape):
     output = module.graph.output_node()
     have, want = output.args[0]
     if have in maps and want in maps:
-        output.args = ((rearrange(output, have, maps[have].flat, maps[want].flat, shape_of(want)), want),)
+        output.args = ((rearrange(output, have, shape_of(want), have=maps[have].flat, want=maps[want].flat), want),)
         module.recompile()
         assert torch.equal(*module(arange(shape)))
 

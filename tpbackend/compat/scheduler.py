@@ -32,7 +32,7 @@ class Kernel(NamedTuple):
 
 
 class Kernels:
-    """Those of the graph that is being compiled, numbered in Inductor's order, with its estimates of memory."""
+    """The kernels of the graph being compiled, numbered in Inductor's order, with its estimates of memory."""
 
     def __init__(self, scheduler: Any) -> None:
         self._nodes = list(scheduler.nodes)

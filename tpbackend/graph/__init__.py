@@ -9,26 +9,26 @@ from .aliases import base_of, mutates, shares_with_operand, viewed, why_not_over
 from .chains import moves_after, operands, reachable
 from .collectives import WAIT, WAIT_MANY, Collective, Kind, as_collective, collectives
 from .editing import cast, emit, emit_known, emit_size, erase_unused, expand, replace, reshape, run_in_place, transpose
-from .index_map import IndexMap, is_contiguous, is_dense
+from .index_map import is_contiguous, is_dense
 from .matmuls import MATMULS, is_fused, matmuls_after
 from .placement import may_move
 from .refusals import Refusal, mutation_between, refuse_unsupported
 from .sizes import Size, count_of, has_known_size, shape_of, size_of
-from .views import emit_layout, from_stored, laid_out_like, rearrange, replace_gather, replace_reduction, view_as_dtype
+from .views import emit_layout, laid_out_like, rearrange, replace_gather, replace_reduction, view_as_dtype
 from .waits import drop_waits, first_overwrite, readers, wait_before
 from .wire import add_merged, merged_sum, merged_terms, passed_by, started_beside, take_place_on_wire
 
 # fmt: off
 __all__ = [
-    "CASTS", "MATMULS", "WAIT", "WAIT_MANY", "Collective", "IndexMap", "Kernels", "Kind", "Refusal", "Size",
-    "add_merged", "argument", "as_collective", "base_of", "bytes_of", "cast", "collectives", "count_of", "drop_waits",
-    "emit", "emit_known", "emit_layout", "emit_size", "erase_unused", "expand", "first_overwrite", "from_stored",
-    "has_known_size", "hint_of", "inductors_own_scheduling", "is_contiguous", "is_dense", "is_fused", "laid_out_like",
-    "matmuls_after", "may_move", "may_write_inputs_later", "merged_sum", "merged_terms", "moves_after", "mutates",
-    "mutation_between", "operands", "order_kernels_later", "passed_by", "reachable", "readers", "rearrange",
-    "refuse_unsupported", "replace", "replace_gather", "replace_reduction", "reshape", "run_in_place", "schema_of",
-    "shape_of", "shares_with_operand", "size_of", "started_beside", "tags_of", "take_place_on_wire", "transpose",
-    "view_as_dtype", "viewed", "wait_before", "why_not_overwritable",
+    "CASTS", "MATMULS", "WAIT", "WAIT_MANY", "Collective", "Kernels", "Kind", "Refusal", "Size", "add_merged",
+    "argument", "as_collective", "base_of", "bytes_of", "cast", "collectives", "count_of", "drop_waits", "emit",
+    "emit_known", "emit_layout", "emit_size", "erase_unused", "expand", "first_overwrite", "has_known_size", "hint_of",
+    "inductors_own_scheduling", "is_contiguous", "is_dense", "is_fused", "laid_out_like", "matmuls_after", "may_move",
+    "may_write_inputs_later", "merged_sum", "merged_terms", "moves_after", "mutates", "mutation_between", "operands",
+    "order_kernels_later", "passed_by", "reachable", "readers", "rearrange", "refuse_unsupported", "replace",
+    "replace_gather", "replace_reduction", "reshape", "run_in_place", "schema_of", "shape_of", "shares_with_operand",
+    "size_of", "started_beside", "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed", "wait_before",
+    "why_not_overwritable",
 ]
 # fmt: on
 

@@ -44,7 +44,7 @@ class Collective:
 
     @property
     def name(self) -> str:
-        """Its node's, or that of the program's collective whose place it has taken."""
+        """The node's name or, if a pass added the node, the name of the collective that it replaces."""
         return self.node.meta.get(TAKES_PLACE_OF, self.node.name)
 
     @property
@@ -58,7 +58,7 @@ class Collective:
 
     @property
     def has_custom_group(self) -> bool:
-        """Whether its group is known not to be one of torch.distributed's own, as one written in Python is not."""
+        """Whether the group is known to be custom, such as a `ProcessGroup` subclass written in Python."""
         group = find_group(self.group)
         return group is not None and not getattr(group, "simulated", False) and why_custom(group) is not None
 

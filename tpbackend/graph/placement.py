@@ -45,7 +45,7 @@ class Placement:
         return not all(may_precede(node, self.gather) for node in needed_since(self.gather.node, inputs))
 
     def _overtaken_wait(self, inputs: list[fx.Node], needs: list[fx.Node], matmul: fx.Node) -> fx.Node | None:
-        """A wait that guards a read only by standing before it, and that the read could pass on its way up."""
+        """A wait that a hoisted node would pass, though it reads the awaited memory through another view."""
         read = {base_of(source) for source in (*inputs, *(each for node in needs for each in node.all_input_nodes))}
         waits = (node for node in between(self.gather.node, matmul) if node.target in (WAIT, WAIT_MANY))
         guards = (wait for wait in waits if not read.isdisjoint(map(base_of, wait.all_input_nodes)))
@@ -67,7 +67,7 @@ def may_precede(node: fx.Node, collective: Collective) -> bool:
 
 
 def may_move(node: fx.Node) -> bool:
-    """Whether it gives the same result anywhere after its inputs, as long as nothing writes to memory."""
+    """Whether `node` gives the same result anywhere after its inputs, as long as nothing writes to memory."""
     if (schema := schema_of(node)) is None:
         # Constants, parts of tuples and arithmetic on sizes.
         is_size = isinstance(node.meta.get("val"), torch.SymInt)

@@ -21,7 +21,7 @@ FIX_PADDING = "pad the sharded dimension to a multiple of the ranks"
 class Refusal:
     reason: str
     fix: str = ""  # what the user could change so that the rewrite applies
-    nodes: Sequence[fx.Node] = ()  # that these two name. The report shows the line of the first.
+    nodes: Sequence[fx.Node] = ()  # that the reason and the fix name. The report shows the source line of the first.
 
 
 EMPTY = Refusal("it is empty", "none: there is nothing to send")

@@ -32,8 +32,8 @@ def _order(factors: Sequence[Factor]) -> list[int]:
     return order
 
 
-def rearrange(before: fx.Node, node: fx.Node, have: Axis, want: Axis, shape: Sequence[Size]) -> fx.Node:
-    """From a tensor that holds a source's elements in the order `have`, one that holds them in the order `want`."""
+def rearrange(before: fx.Node, node: fx.Node, shape: Sequence[Size], *, have: Axis = (), want: Axis = ()) -> fx.Node:
+    """Reorder a source's elements from the order `have` to the order `want`. Each defaults to the source's own."""
     have, want = merged(have), merged(want)
     if have != want:
         if len(have) > 1:
@@ -53,20 +53,15 @@ def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool 
     return _permute(before, dense, _inverse(order))
 
 
-def from_stored(before: fx.Node, node: fx.Node, want: Axis, shape: Sequence[Size]) -> fx.Node:
-    """As `rearrange`, from a tensor that is itself the source."""
-    return rearrange(before, node, IndexMap.identity(shape_of(node)).flat, want, shape)
-
-
 def emit_layout(before: fx.Node, order: Axis) -> list[int | fx.Node]:
-    """A fused operator's `layout`. `order` reads what it sends from what its collective would have, or the reverse."""
+    """Encode `order` as a fused operator's `layout`: the sizes to view a tensor as, and then their permutation."""
     stored = _order(order) if len(order) > 1 else []
     return [*(emit_size(before, order[index].size) for index in stored), *_inverse(stored)]
 
 
 def replace_reduction(node: fx.Node, result: fx.Node, order: Axis) -> None:
     """Remove a collective and its waits. Its readers get the elements of `result` in this order."""
-    same = from_stored(node, result, order, shape_of(node))
+    same = rearrange(node, result, shape_of(node), want=order)
     drop_waits(node)
     replace(node, laid_out_like(node, same, node))
 
@@ -87,6 +82,6 @@ def replace_gather(
         if node.users:
             assert gathered is not None
             same = view_as_dtype(root, gathered, node.meta["val"].dtype)
-            same = rearrange(root, same, order, maps[node].flat, shape_of(node))
+            same = rearrange(root, same, shape_of(node), have=order, want=maps[node].flat)
             node.replace_all_uses_with(laid_out_like(root, same, node, copy=node is not owner))
         node.graph.erase_node(node)

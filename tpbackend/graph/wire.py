@@ -23,7 +23,7 @@ _MERGES = "tpbackend_merges"  # in the meta of an add that sums the inputs of me
 
 
 def may_communicate(node: fx.Node) -> bool:
-    """Another library's operator might."""
+    """True of collectives, and of any other library's operator, since we cannot see inside it."""
     if (schema := schema_of(node)) is None:
         return is_higher_order(node)
     return not schema.name.startswith(("aten::", "prims::")) and node.target not in (WAIT, WAIT_MANY)
@@ -35,7 +35,7 @@ def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
 
 
 def note_in_flight(graph: fx.Graph) -> None:
-    """Call this before any pass moves a wait."""
+    """Record where the program starts each collective and waits for it. Call this before any pass moves a wait."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     for collective in collectives(graph):
         start = collective.node
@@ -51,7 +51,7 @@ def _in_group(node: fx.Node, collective: Collective) -> bool:
 
 
 def started_beside(collective: Collective) -> fx.Node | None:
-    """What may communicate outside its group before the program waits for it, if anything may."""
+    """The first node that may communicate in another group while the program has `collective` in flight."""
     return collective.node.meta.get(_BESIDE)
 
 

@@ -15,7 +15,7 @@ from ..graph.padding import Padding, as_unpadded
 from ..graph.placement import Placement
 from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
 from ..graph.sizes import Size, can_emit_sizes, count_of, divide, product, shape_of
-from ..graph.views import from_stored, replace_gather
+from ..graph.views import rearrange, replace_gather
 
 # How a matmul meets the gathered matrix, by the side it is on and whether it is transposed there.
 _FORMS = {("left", False): "G @ W", ("left", True): "G.T @ W", ("right", False): "W @ G", ("right", True): "G @ W"}
@@ -91,7 +91,7 @@ class Consumers:
         if not self.is_plain:
             raise ValueError("prepare() serves plain proofs only; leave the gather unless the proof's is_plain is true")
         self.placement.make_ready(self.inputs)
-        return from_stored(self.gather.node, self.gather.inputs[0], self.shard.flat, self.shard.shape)
+        return rearrange(self.gather.node, self.gather.inputs[0], self.shard.shape, want=self.shard.flat)
 
     def remove_gather(self, gathered: fx.Node | None) -> None:
         """Once the matmuls are gone, serve the gather's other readers from the `gathered` matrix."""
@@ -182,11 +182,9 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
         return refuse("has an addend that the operator cannot take, and could overflow in float16 without it", fix)
     use = Use(matmul, Matrix(form, whole, padding, dtypes, matmul.fast_accumulation), side, owner, bias)
     if blocker := placement.blocker(use.inputs, node):
-        return Refusal(
-            f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}",
-            "compute the weight before the gather, and write to no tensor between the gather and the matmul",
-            [blocker, node],
-        )
+        reason = f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}"
+        fix = "compute the weight before the gather, and write to no tensor between the gather and the matmul"
+        return Refusal(reason, fix, [blocker, node])
     return use
 
 

@@ -47,7 +47,7 @@ class Producers:
         return [reshape(self.scatter.node, each.left, shape) for each, shape in zip(self.matmuls, shapes, strict=True)]
 
     def replace_scatter(self, rows: fx.Node) -> None:
-        """Then serve the scatter's readers from this rank's `rows`, and remove it and the matmuls."""
+        """Serve the scatter's readers from this rank's `rows`, and remove it and the matmuls."""
         replace_reduction(self.scatter.node, rows, self.result)
         erase_unused(self.partial.nodes)
 

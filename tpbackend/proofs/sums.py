@@ -82,11 +82,11 @@ class Partial:
     """A collective's input as one rank's partial product, which a fused operator can compute."""
 
     collective: Collective
-    held: Held  # by the collective's input
+    held: Held  # what the collective's input holds of the sum
     transposed: bool  # the sum is of the matmuls' transposes
     nodes: list[fx.Node]  # the matmuls, and all between them and the collective
     kept: IndexMap | None  # the map of the sum's root, if other nodes read it too
-    parts: tuple[Sum, ...]  # that add up to it: one for each of the program's reductions that the collective stands for
+    parts: tuple[Sum, ...]  # the terms of the sum: one for each reduction that was merged into the collective
 
     @property
     def matmuls(self) -> list[Matmul]:
