@@ -5,7 +5,6 @@ therefore rest on local sizes and on hints, as no other decision does.
 """
 
 import functools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,11 +34,8 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _bytes(node: fx.Node, unknown: int = 0) -> int:
-    total = 0
-    for tensor in _tensors(node.meta.get("val")):
-        sizes: list[Any] = [tg.hint_of(size) for size in tensor.shape]
-        total += unknown if None in sizes else math.prod(sizes) * tensor.itemsize
-    return total
+    sizes = (tg.bytes_of([tensor]) for tensor in _tensors(node.meta.get("val")))
+    return sum(unknown if size is None else size for size in sizes)
 
 
 def _memory_time(size: int) -> int:
@@ -68,19 +64,17 @@ def _transfer(node: fx.Node) -> int:
     return _LATENCY_PS + trips * size * _PS_PER_KB_OF_LINK // 1000
 
 
-def _awaited(node: fx.Node) -> fx.Node | None:
+def _awaited(node: fx.Node) -> tg.Collective | None:
     """The collective whose result `node` waits for directly."""
     if node.target is not tg.WAIT:
         return None
     (source,) = node.all_input_nodes
-    if source.target is operator.getitem:
-        source = source.all_input_nodes[0]
-    return source if tg.as_collective(source) else None
+    return tg.as_collective(source.all_input_nodes[0] if source.target is operator.getitem else source)
 
 
-def _is_regular(start: fx.Node) -> bool:
+def _is_regular(collective: tg.Collective) -> bool:
     """Whether each result has a wait of its own. Only then does Inductor keep the input alive until that wait."""
-    value = start.meta["val"]
+    start, value = collective.node, collective.node.meta["val"]
     parts = [start] if isinstance(value, torch.Tensor) else list(start.users)
     waited = {part.args[1:] if part is not start else () for part in parts if any(map(_awaited, part.users))}
     return not tg.mutates(start) and len(waited) == len(_tensors(value))
@@ -94,20 +88,16 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     return is_number and not any(_tensors(source.meta.get("val")) for source in node.all_input_nodes)
 
 
-def _is_barrier(node: fx.Node, regular: set[fx.Node]) -> bool:
+def _is_barrier(node: fx.Node, regular: set[tg.Collective]) -> bool:
     """Whether nothing may pass it: it writes to memory, checks something, or has effects that we cannot tell."""
     if node.target is tg.WAIT:
         return _awaited(node) not in regular and node.all_input_nodes[0].op != "placeholder"
-    if tg.as_collective(node):
-        return node not in regular
+    if collective := tg.as_collective(node):
+        return collective not in regular
     if (schema := tg.schema_of(node)) is None:
         return not _is_bookkeeping(node)
-    return (
-        tg.mutates(node)
-        or not schema.returns
-        or node.target is tg.WAIT_MANY
-        or not _DATA_DEPENDENT.isdisjoint(tg.tags_of(node))
-    )
+    depends_on_data = not _DATA_DEPENDENT.isdisjoint(tg.tags_of(node))
+    return tg.mutates(node) or not schema.returns or node.target is tg.WAIT_MANY or depends_on_data
 
 
 def _sequences(node: fx.Node) -> Iterator[str]:
@@ -118,18 +108,17 @@ def _sequences(node: fx.Node) -> Iterator[str]:
     ordinary = getattr(node.target, "namespace", None) in ("aten", "prims")
     if not ordinary:
         yield "communication"
-    if torch.Tag.nondeterministic_seeded in tg.tags_of(node) or not (
-        ordinary or tg.is_fused(node) or tg.as_collective(node)
-    ):
+    known = ordinary or tg.is_fused(node) or tg.as_collective(node)
+    if torch.Tag.nondeterministic_seeded in tg.tags_of(node) or not known:
         yield "randomness"
 
 
-def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
-    """Fill in what holds for a call both as a node and as a kernel."""
+def _fill_in(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
+    """Set the task's times and its ordering constraints, which are the same for an FX node and for its kernel."""
     task.work, task.transfer = _work(node), _transfer(node)
-    task.awaits = tasks.get(start) if (start := _awaited(node)) else None
+    task.awaits = tasks.get(start.node) if (start := _awaited(node)) else None
     task.after += filter(None, [task.awaits])
-    if start and (collective := tg.as_collective(start)) and tg.started_beside(collective):
+    if start and tg.started_beside(start):
         task.after += filter(None, [latest.get("communication")])  # a peer may start those in another order
     for sequence in _sequences(node):
         task.after += filter(None, [latest.get(sequence)])
@@ -139,11 +128,11 @@ def _describe(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dic
 
 def _sent(node: fx.Node) -> list[fx.Node]:
     """What a collective is still reading until `node`, if that is its wait."""
-    if (start := _awaited(node)) is None or (collective := tg.as_collective(start)) is None:
+    if (start := _awaited(node)) is None:
         return []
-    (result,), inputs = node.all_input_nodes, collective.inputs
-    if result is start or len(inputs) != len(start.meta["val"]):
-        return start.all_input_nodes
+    (result,), inputs = node.all_input_nodes, start.inputs
+    if result is start.node or len(inputs) != len(start.node.meta["val"]):
+        return start.node.all_input_nodes
     return [inputs[result.args[1]]]  # type: ignore[index]
 
 
@@ -160,7 +149,7 @@ def _tasks_of_nodes(graph: fx.Graph) -> dict[fx.Node, Task]:
         if node.op == "placeholder":
             continue
         task = Task([tasks[source] for source in sources if source in tasks])
-        _describe(node, task, tasks, latest)
+        _fill_in(node, task, tasks, latest)
         if node.target is tg.WAIT or tg.mutates(node) or not _is_free(node):
             task.uses = list(dict.fromkeys(buffers[source] for source in (*sources, *_sent(node))))
             task.makes = [] if parent else [buffers[node]]
@@ -184,7 +173,7 @@ def _written(node: fx.Node) -> list[fx.Node]:
     return written
 
 
-def _keep_barriers(tasks: dict[fx.Node, Task], regular: set[fx.Node]) -> None:
+def _keep_barriers(tasks: dict[fx.Node, Task], regular: set[tg.Collective]) -> None:
     barrier: list[Task] = []
     since: list[Task] = []
     for node, task in tasks.items():
@@ -207,7 +196,7 @@ def _choose_kernel_order(kernels: tg.Kernels, budget: int) -> list[int]:
         task = Task([tasks[index] for index in kernel.after], makes, uses)
         task.position = max((origin.meta.get(_POSITION, 0) for origin in kernel.origins), default=0)
         if kernel.call is not None and kernel.call not in calls:
-            _describe(kernel.call, task, calls, latest)
+            _fill_in(kernel.call, task, calls, latest)
         elif kernel.is_template:
             task.work = max(map(_work, kernel.origins), default=0)
         else:
@@ -230,14 +219,10 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool, fast_li
     On a slow link, a fused reduce-scatter takes in matmuls that can run while it is in flight, within the same
     budget. With `inductor`, its generated code will be ordered so too. The graph changes only if that gains.
     """
-    starts = [collective.node for collective in tg.collectives(graph)]
+    starts = tg.collectives(graph)
     if inductor and (option := tg.inductors_own_scheduling()):
-        if not starts:
-            return None
-        return tg.Refusal(
-            f"Inductor's {option} is on, and places the collectives itself",
-            f"for this pass to place it, switch {option} off",
-        )
+        reason = f"Inductor's {option} is on, and places the collectives itself"
+        return tg.Refusal(reason, f"for this pass to place it, switch {option} off") if starts else None
     regular = set(filter(_is_regular, starts))
     if not fast_link:  # where a fused reduce-scatter's transfer ends with its own matmul, and would hide no other
         budget -= join_scatters(graph, budget, lambda node: _is_barrier(node, regular))

@@ -11,11 +11,11 @@ from torch import fx
 
 from ..compat.distributed import group_name, is_dtensors_all_to_all
 from ..compat.fx import argument, is_higher_order, schema_of
-from .aliases import base_of, views_of
+from .aliases import base_of
 from .chains import reachable
 from .collectives import TAKES_PLACE_OF, WAIT, WAIT_MANY, Collective, as_collective, collectives
 from .editing import emit
-from .waits import readers
+from .waits import end_of_flight
 
 # Keys in a collective's meta: the places of its start and its end as written, and a node that it was in flight beside.
 _FLIGHT, _BESIDE = "tpbackend_flight", "tpbackend_beside"
@@ -23,7 +23,7 @@ _MERGES = "tpbackend_merges"  # in the meta of an add that sums the inputs of me
 
 
 def may_communicate(node: fx.Node) -> bool:
-    """Another library's operator might."""
+    """True of collectives, and of any other library's operator, since we cannot see inside it."""
     if (schema := schema_of(node)) is None:
         return is_higher_order(node)
     return not schema.name.startswith(("aten::", "prims::")) and node.target not in (WAIT, WAIT_MANY)
@@ -35,16 +35,12 @@ def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
 
 
 def note_in_flight(graph: fx.Graph) -> None:
-    """Call this before any pass moves a wait."""
+    """Record where the program starts each collective and waits for it. Call this before any pass moves a wait."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     for collective in collectives(graph):
         start = collective.node
         parts = list(start.users) if isinstance(start.meta.get("val"), list | tuple) else [start]
-        ends = [
-            min([*(view for view in views_of(part) if view.target is WAIT), *readers(part), graph.output_node()])
-            for part in parts
-        ]
-        end = max(ends, default=graph.output_node())
+        end = max(map(end_of_flight, parts), default=graph.output_node())
         others = (node for node in between(start, end) if may_communicate(node) and not _in_group(node, collective))
         start.meta[_FLIGHT], start.meta[_BESIDE] = (places[start], places[end]), next(others, None)
 
@@ -55,7 +51,7 @@ def _in_group(node: fx.Node, collective: Collective) -> bool:
 
 
 def started_beside(collective: Collective) -> fx.Node | None:
-    """What may communicate outside its group before the program waits for it, if anything may."""
+    """The first node that may communicate in another group while the program has `collective` in flight."""
     return collective.node.meta.get(_BESIDE)
 
 
