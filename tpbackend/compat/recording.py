@@ -26,6 +26,7 @@ _torch: Any = torch  # its stubs lack functionalization
 Function = Callable[..., list[torch.Tensor]]
 
 _DATA_DEPENDENT = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
+_FAKE_MODE = FakeTensorMode(shape_env=ShapeEnv())
 
 
 def run_kernel(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -51,18 +52,6 @@ def untraced() -> Iterator[None]:
         yield
     finally:
         trace_log.handlers = handlers
-
-
-@functools.cache
-def _fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(shape_env=ShapeEnv())
-
-
-@functools.cache
-def _inductor_decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._inductor.decomposition import select_decomp_table
-
-    return select_decomp_table()
 
 
 class _Recorder:
@@ -95,14 +84,14 @@ class _Recorder:
             self._storages[key] = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta")
         meta = tensor.new_empty(0, device="meta")
         meta.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
-        return FakeTensor(_fake_mode(), meta, tensor.device)
+        return FakeTensor(_FAKE_MODE, meta, tensor.device)
 
     def _stand_in(self, target: Any, args: Any, kwargs: Any) -> Any:
         """A result of the right shape from an operator that may need peers."""
         if target is c10d.wait_tensor.default:
             return args[0].clone()
         args, kwargs = each_tensor(self.fake, (args, kwargs))
-        with _fake_mode():
+        with _FAKE_MODE:
             result = target(*args, **kwargs)
         return each_tensor(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).fill_(1), result)
 
@@ -126,15 +115,6 @@ def _indexes_by_position(target: Any, args: Any) -> bool:
     return target is aten.index.Tensor and all(index is None or index.itemsize > 1 for index in args[1])
 
 
-@contextlib.contextmanager
-def _functionalization() -> Iterator[None]:
-    _torch._enable_functionalization(reapply_views=True)
-    try:
-        yield
-    finally:
-        _torch._disable_functionalization()
-
-
 def _functional(function: Function, learning: Sequence[bool], *inputs: torch.Tensor) -> list[torch.Tensor]:
     """Its only writes are last copies into its inputs. Unlike `torch.func.functionalize`, it lies below autograd."""
     wrapped = [_torch._to_functional_tensor(x).requires_grad_(flag) for x, flag in zip(inputs, learning, strict=True)]
@@ -145,7 +125,9 @@ def _functional(function: Function, learning: Sequence[bool], *inputs: torch.Ten
         _torch._sync(tensor)
         return _torch._from_functional_tensor(tensor)
 
-    with _functionalization(), torch.set_grad_enabled(any(learning)):
+    with contextlib.ExitStack() as undo, torch.set_grad_enabled(any(learning)):
+        _torch._enable_functionalization(reapply_views=True)
+        undo.callback(_torch._disable_functionalization)
         outputs = each_tensor(unwrap, function(*wrapped))
         if any(map(_torch._functionalize_has_metadata_mutation, wrapped)):
             raise ValueError("the function changes the shape or the strides of an input")
@@ -162,7 +144,9 @@ def _has_effect(node: fx.Node) -> bool:
 
 def record(function: Function, inputs: Sequence[torch.Tensor], *, for_inductor: bool, dynamic: bool) -> fx.GraphModule:
     """Only `make_fx` can give `dynamic` sizes. The module's `forward` is not to be called."""
-    decompositions = _inductor_decompositions() if for_inductor else {}
+    from torch._inductor.decomposition import select_decomp_table
+
+    decompositions = select_decomp_table() if for_inductor else {}
     run = functools.partial(_functional, function, [x.requires_grad for x in inputs])
     inputs = [x.detach().clone() for x in inputs]
     if dynamic:

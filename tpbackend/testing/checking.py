@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -70,17 +71,15 @@ def _names(pipeline: Pipeline) -> list[str]:
     return list(dict.fromkeys(each.switch or each.rewrite.name for each in pipeline.installed))
 
 
-def _rewriters(pipeline: Pipeline, program: Program, dynamic: bool) -> set[str]:
+def _rewriters(program: Program, pipeline: Pipeline, dynamic: bool) -> set[str]:
     __tracebackhide__ = True
     trial = Trial(pipeline, program, dynamic)
     try:
         trial.run()
     except Fault as fault:
-        names = ", ".join(_names(pipeline))
-        lines = [f"{names}: {fault}", f"{program!r}"]
-        lines += [f"Rank 0's graph for codegen={pipeline.options.codegen!r}:\n{listing(trial.before[0].graph)}"]
-        lines += [f"became:\n{listing(trial.after[0].graph)}"]
-        raise AssertionError("\n\n".join(lines)) from fault.__cause__
+        before, after = listing(trial.before[0].graph), listing(trial.after[0].graph)
+        graphs = f"Rank 0's graph for codegen={pipeline.options.codegen!r}:\n{before}\n\nbecame:\n{after}"
+        raise AssertionError(f"{', '.join(_names(pipeline))}: {fault}\n\n{program!r}\n\n{graphs}") from fault.__cause__
     return trial.rewriters
 
 
@@ -104,24 +103,17 @@ def check_pass(
     `dynamic` makes the graphs' sizes symbolic, which is much slower. `options` are the backend's.
     """
     __tracebackhide__ = True
-    pipelines = _pipelines(passes, options or {})
+    pipelines, attempt = _pipelines(passes, options or {}), functools.partial(_rewriters, dynamic=dynamic)
     tally: list[set[str]] = []
     if isinstance(programs, Program | Iterable):
         for program in [programs] if isinstance(programs, Program) else programs:
             if not isinstance(program, Program):
                 raise TypeError(f"check_pass takes Programs, not {program!r}")
-            tally.append(set().union(*(_rewriters(pipeline, program, dynamic) for pipeline in pipelines)))
+            tally.append(set().union(*(attempt(program, pipeline) for pipeline in pipelines)))
         if not tally:
             raise ValueError("check_pass was given no programs")
     else:
-        tally = strategies.search(
-            programs,
-            pipelines,
-            lambda program, pipeline: _rewriters(pipeline, program, dynamic),
-            examples,
-            seed,
-            shrink,
-        )
+        tally = strategies.search(programs, pipelines, attempt, examples, seed, shrink)
     counts = Counter(name for names in tally for name in names)
     by_pass = {name: counts[name] for name in _names(pipelines[0])}
     if not (counts or isinstance(programs, Program | Iterable)):

@@ -4,7 +4,7 @@
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,7 @@ __all__ = [
 
 Group = dist.ProcessGroup | None
 
+_BACKWARD = {"gather": "scatter", "scatter": "gather", "reduce": "reduce", "shared": "reduce"}
 _pairs: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
@@ -50,102 +51,70 @@ def wait(x: torch.Tensor) -> torch.Tensor:
     return c10d.wait_tensor(x)
 
 
-def _gather(x: torch.Tensor, dim: int, ranks: int, name: str) -> torch.Tensor:
-    whole = wait(c10d.all_gather_into_tensor(x.contiguous(), ranks, name))
-    return whole if dim == 0 else torch.cat(whole.chunk(ranks), dim)
+class _Collective(NamedTuple):
+    kind: str  # a key of `_BACKWARD`
+    dim: int
+    reduction: str
+    ranks: int
+    group: str
+
+    def start(self, x: torch.Tensor) -> torch.Tensor:
+        if self.kind == "gather":
+            return c10d.all_gather_into_tensor(x.contiguous(), self.ranks, self.group)
+        if self.kind == "reduce":
+            return c10d.all_reduce(x.contiguous(), self.reduction, self.group)
+        if x.shape[self.dim] % self.ranks:
+            raise ValueError(f"dimension {self.dim} of {list(x.shape)} does not divide among {self.ranks} ranks")
+        dealt = x if self.dim == 0 else torch.cat(x.chunk(self.ranks, self.dim))
+        return c10d.reduce_scatter_tensor(dealt.contiguous(), self.reduction, self.ranks, self.group)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        result = x.clone() if self.kind == "shared" else wait(self.start(x))
+        return torch.cat(result.chunk(self.ranks), self.dim) if self.kind == "gather" and self.dim != 0 else result
 
 
-def _start_scatter(x: torch.Tensor, dim: int, reduction: str, ranks: int, name: str) -> torch.Tensor:
-    if x.shape[dim] % ranks:
-        raise ValueError(f"dimension {dim} of {list(x.shape)} does not divide among {ranks} ranks")
-    dealt = x if dim == 0 else torch.cat(x.chunk(ranks, dim))
-    return c10d.reduce_scatter_tensor(dealt.contiguous(), reduction, ranks, name)
-
-
-def _reduce(x: torch.Tensor, reduction: str, name: str) -> torch.Tensor:
-    return wait(c10d.all_reduce(x.contiguous(), reduction, name))
-
-
-def _linear(reduction: str) -> str:
-    if reduction not in ("sum", "avg"):
-        raise ValueError(f"a reduction with {reduction!r} has no gradient")
-    return reduction
-
-
-class _Gather(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, dim: int, ranks: int, name: str) -> torch.Tensor:
-        context.settings = (dim, "sum", ranks, name)
-        return _gather(x, dim, ranks, name)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        return wait(_start_scatter(gradient, *context.settings)), None, None, None
-
-
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, dim: int, reduction: str, ranks: int, name: str) -> torch.Tensor:
-        context.settings = (dim, reduction, ranks, name)
-        return wait(_start_scatter(x, dim, reduction, ranks, name))
+    def forward(context: Any, x: torch.Tensor, collective: _Collective) -> torch.Tensor:
+        context.collective = collective
+        return collective.run(x)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
-        dim, reduction, ranks, name = context.settings
-        share = gradient / ranks if _linear(reduction) == "avg" else gradient
-        return _gather(share, dim, ranks, name), None, None, None, None
+        kind, dim, reduction, ranks, group = context.collective
+        if reduction not in ("sum", "avg"):
+            raise ValueError(f"a reduction with {reduction!r} has no gradient")
+        share = gradient / ranks if (kind, reduction) == ("scatter", "avg") else gradient
+        return _Collective(_BACKWARD[kind], dim, reduction, ranks, group).run(share), None
 
 
-class _Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, reduction: str, name: str) -> torch.Tensor:
-        context.settings = (reduction, name)
-        return _reduce(x, reduction, name)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        reduction, name = context.settings
-        return _reduce(gradient, _linear(reduction), name), None, None
-
-
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, name: str) -> torch.Tensor:
-        context.group = name
-        return x.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        return _reduce(gradient, "sum", context.group), None
+def _call(kind: str, x: torch.Tensor, dim: int, reduction: str, group: Group, wait: bool) -> torch.Tensor:
+    collective = _Collective(kind, dim, reduction, dist.get_world_size(group), _resolved(group).group_name)
+    return _Differentiable.apply(x, collective) if wait else collective.start(x.detach())
 
 
 def gather(x: torch.Tensor, dim: int = 0, *, group: Group = None, wait: bool = True) -> torch.Tensor:
     """Join the ranks' tensors along `dim`."""
-    ranks, name = dist.get_world_size(group), _resolved(group).group_name
-    if wait:
-        return _Gather.apply(x, dim, ranks, name)
-    if dim != 0:
+    if dim != 0 and not wait:
         raise ValueError(f"a gather on dimension {dim} moves its result, and so must wait for it")
-    return c10d.all_gather_into_tensor(x.detach().contiguous(), ranks, name)
+    return _call("gather", x, dim, "sum", group, wait)
 
 
 def scatter(
     x: torch.Tensor, dim: int = 0, reduction: str = "sum", *, group: Group = None, wait: bool = True
 ) -> torch.Tensor:
     """Reduce over the ranks, and keep this rank's part of `dim`."""
-    settings = (dim, reduction, dist.get_world_size(group), _resolved(group).group_name)
-    return _Scatter.apply(x, *settings) if wait else _start_scatter(x.detach(), *settings)
+    return _call("scatter", x, dim, reduction, group, wait)
 
 
 def reduce(x: torch.Tensor, reduction: str = "sum", *, group: Group = None, wait: bool = True) -> torch.Tensor:
     """An all-reduce."""
-    name = _resolved(group).group_name
-    return _Reduce.apply(x, reduction, name) if wait else c10d.all_reduce(x.detach().contiguous(), reduction, name)
+    return _call("reduce", x, 0, reduction, group, wait)
 
 
 def shared(x: torch.Tensor, *, group: Group = None) -> torch.Tensor:
     """A copy whose gradient is summed over the ranks, as at the input of a column-parallel layer."""
-    return _Shared.apply(x, _resolved(group).group_name)
+    return _call("shared", x, 0, "sum", group, wait=True)
 
 
 def reduce_together(xs: list[torch.Tensor], reduction: str = "sum", *, group: Group = None) -> list[torch.Tensor]:

@@ -1,7 +1,8 @@
 """Tell a wrong result from one that was rounded differently."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,10 +16,6 @@ _NOISY_RUNS = 8
 def _named(outcome: Outcome) -> dict[str, torch.Tensor]:
     inputs = {f"input {index}": x for index, x in enumerate(outcome.inputs)}
     return inputs | {f"output {index}": x for index, x in enumerate(outcome.outputs)}
-
-
-def _on_all_ranks(outcomes: Sequence[Outcome]) -> Iterator[tuple[tuple[int, str], torch.Tensor]]:
-    return (((rank, name), x) for rank, outcome in enumerate(outcomes) for name, x in _named(outcome).items())
 
 
 def _form(x: torch.Tensor) -> str:
@@ -49,9 +46,12 @@ def _rounding(x: torch.Tensor) -> float:
     return torch.finfo(x.dtype).eps * x.double().abs().nan_to_num(0, 0).max().item() if x.is_floating_point() else 0
 
 
-def compare(
-    actual: Sequence[Outcome], expected: Sequence[Outcome], rerun: Callable[[torch.Generator], Sequence[Outcome]]
-) -> None:
+def _is_within_noise(error: torch.Tensor, moved: torch.Tensor) -> bool:
+    """An element at the edge of overflow excuses only itself."""
+    return bool((error <= _MARGIN * moved.clamp(min=moved.nan_to_num(0, 0).max())).all())
+
+
+def compare(actual: Sequence[Outcome], expected: Sequence[Outcome], rerun: Callable[..., Sequence[Outcome]]) -> None:
     """Raise a `Fault` unless rounding explains all differences.
 
     How much it explains depends on the program: terms may cancel, or pass through a narrow dtype. So `rerun` repeats
@@ -59,20 +59,15 @@ def compare(
     """
     for rank, pair in enumerate(zip(actual, expected, strict=True)):
         _check_forms(rank, *pair)
-    ours, theirs = dict(_on_all_ranks(actual)), dict(_on_all_ranks(expected))
-    errors = {key: _distances(ours[key], x) for key, x in theirs.items() if not torch.equal(ours[key], x)}
-    errors = {key: error for key, error in errors.items() if error.max() > _MARGIN * _rounding(theirs[key])}
-    for seed in range(_NOISY_RUNS):
-        if not errors:
-            return
-        noisy = dict(_on_all_ranks(rerun(torch.Generator().manual_seed(seed))))
-        for key in list(errors):
-            moved = _distances(noisy[key], theirs[key])
-            # An element at the edge of overflow excuses only itself.
-            if (errors[key] <= _MARGIN * moved.clamp(min=moved.nan_to_num(0, 0).max())).all():
-                del errors[key]
-    for (rank, name), error in errors.items():
-        place = [int(index) for index in torch.unravel_index(error.argmax(), error.shape)] if error.ndim else []
-        got, wanted = (side[rank, name][tuple(place)].item() for side in (ours, theirs))
-        what = f"{name} is changed" if name.startswith("input") else f"{name} is wrong"
-        raise Fault(f"on rank {rank}, {what}: element {place} is {got:.8g} in place of {wanted:.8g}")
+    noisy = functools.cache(lambda seed: list(map(_named, rerun(noise=torch.Generator().manual_seed(seed)))))
+    for rank, ours in enumerate(map(_named, actual)):
+        for name, wanted in _named(expected[rank]).items():
+            if torch.equal(ours[name], wanted):
+                continue
+            error = _distances(ours[name], wanted)
+            moves = (_distances(noisy(seed)[rank][name], wanted) for seed in range(_NOISY_RUNS))
+            if error.max() > _MARGIN * _rounding(wanted) and not any(_is_within_noise(error, each) for each in moves):
+                place = tuple(map(int, torch.unravel_index(error.argmax(), error.shape))) if error.ndim else ()
+                values = f"{ours[name][place].item():.8g} in place of {wanted[place].item():.8g}"
+                what = "changed" if name.startswith("input") else "wrong"
+                raise Fault(f"on rank {rank}, {name} is {what}: element {list(place)} is {values}")

@@ -1,6 +1,7 @@
 """Real ranks, each in a process that stays alive between tests."""
 
 import atexit
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -9,10 +10,10 @@ import signal
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -59,7 +60,7 @@ def _serve(
             pipe.send((False, traceback.format_exc()))
 
 
-class Ranks:
+class Ranks(contextlib.AbstractContextManager["Ranks"]):
     """`size` processes in a default process group: gloo on "cpu", NCCL on "cuda", where they may share a GPU.
 
     Each calls `prepare` with its rank before it joins.
@@ -115,7 +116,8 @@ class Ranks:
         deadline = time.monotonic() + timeout
         try:
             for rank in range(len(self._pipes)):
-                self._send(rank, job)
+                with self._pipe_to(rank) as pipe:
+                    pipe.send_bytes(job)
             while pending := [rank for rank in survivors if rank not in results]:
                 ready = wait([self._pipes[rank] for rank in pending], deadline - time.monotonic())
                 if not ready:
@@ -126,27 +128,23 @@ class Ranks:
             raise
         return [results[rank] for rank in survivors]
 
-    def _death(self, rank: int) -> AssertionError:
-        self._processes[rank].join(_STACK_PATIENCE_S)
-        code = self._processes[rank].exitcode
-        how = f"of signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"with exit code {code}"
-        return AssertionError(f"rank {rank} died {how}")
-
-    def _send(self, rank: int, job: bytes) -> None:
+    @contextlib.contextmanager
+    def _pipe_to(self, rank: int) -> Iterator[Connection]:
         try:
-            self._pipes[rank].send_bytes(job)
-        except ConnectionError:
-            raise self._death(rank) from None
+            yield self._pipes[rank]
+        except (EOFError, ConnectionError):
+            self._processes[rank].join(_STACK_PATIENCE_S)
+            code = self._processes[rank].exitcode
+            how = f"of signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"with exit code {code}"
+            raise AssertionError(f"rank {rank} died {how}") from None
 
     def _receive(self, ranks: list[int]) -> dict[int, Any]:
         """A death comes before any failure, which it may have caused."""
         __tracebackhide__ = True
         replies = {}
         for rank in ranks:
-            try:
-                replies[rank] = self._pipes[rank].recv()
-            except (EOFError, ConnectionError):
-                raise self._death(rank) from None
+            with self._pipe_to(rank) as pipe:
+                replies[rank] = pipe.recv()
         for rank, (succeeded, result) in replies.items():
             if not succeeded:
                 raise AssertionError(f"rank {rank} failed:\n{result}")
@@ -168,9 +166,6 @@ class Ranks:
         self._processes = []
         self._folder.cleanup()
         atexit.unregister(self.close)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -7,7 +7,6 @@ A library's operator, ours or a plugin's, runs its own CPU kernel, whose functio
 import contextlib
 import functools
 import itertools
-import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -48,8 +47,6 @@ class _Effects(NamedTuple):
     names: list[str]  # of the arguments
     written: list[str]
     reads: bool
-    is_random: bool
-    is_uninitialised: bool
 
 
 @functools.cache
@@ -59,13 +56,8 @@ def _effects(target: Any) -> _Effects:
     written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     # A reshape counts as a view, unless it turns out to have copied.
     is_view = target is UNSAFE_VIEW or (not written and any(result.alias_info for result in schema.returns))
-    return _Effects(
-        [each.name for each in schema.arguments],
-        written,
-        not (is_view or target.overloadpacket in _READS_NO_DATA),
-        torch.Tag.nondeterministic_seeded in target.tags,
-        target.overloadpacket in _UNINITIALISED,
-    )
+    reads = not (is_view or target.overloadpacket in _READS_NO_DATA)
+    return _Effects([each.name for each in schema.arguments], written, reads)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -99,6 +91,8 @@ class _Start(NamedTuple):
 
 @dataclass(eq=False)
 class _Flight:
+    """A collective that has started and has not been waited for."""
+
     node: str
     group: str
     number: int  # among the group's collectives
@@ -122,28 +116,23 @@ class _Rank:
     def run(self, module: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Outcome:
         inputs = [self.simulation.disturb(x.detach().clone()) for x in inputs]
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        interpreter = fx.Interpreter(module, garbage_collect_values=False)
         for node in module.graph.nodes:
             self.node = node.name
             if node.op != "placeholder":
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = self._evaluate(module, node, args, dict(kwargs))
+                values[node] = self._evaluate(interpreter, node, args, dict(kwargs))
         outputs = _tensors(values[module.graph.output_node()])
         self._check_reads(outputs, "is returned")
         for flight in list(self.flights):
             self._object(f"{flight.node} is never waited for", flight)
         return Outcome(outputs, inputs)
 
-    def _evaluate(self, module: fx.GraphModule, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
-        if node.op == "output":
-            return args[0]
-        if node.op == "get_attr":
-            return operator.attrgetter(str(node.target))(module)
-        if node.target is operator.getitem:
-            return args[0][args[1]]
+    def _evaluate(self, interpreter: fx.Interpreter, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         if schema_of_operator(node.target):
             return self._call(node.target, args, kwargs)
         with Intercepted(self._call):
-            return getattr(fx.Interpreter(module), node.op)(node.target, args, kwargs)
+            return getattr(interpreter, node.op)(node.target, args, kwargs)
 
     def _call(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if target is WAIT or target is WAIT_MANY:
@@ -152,18 +141,18 @@ class _Rank:
                 self._finish(flight)
             return args[0]
         effects = _effects(target)
+        named = dict(zip(effects.names, args, strict=False), **kwargs)
         if self.flights and effects.reads:
-            named = dict(zip(effects.names, args, strict=False), **kwargs)
             self._check_writes(_tensors([named.get(name) for name in effects.written]))
             self._check_reads(_tensors(named), f"is read by {self.node}")
         if target.namespace in ("_c10d_functional", "c10d"):
-            return self._start(target, dict(zip(effects.names, args, strict=False), **kwargs))
+            return self._start(target, named)
         if target.namespace not in ("aten", "prims"):
             return self._call_library(target, args, kwargs)
-        if effects.is_random:
+        if torch.Tag.nondeterministic_seeded in target.tags:
             torch.default_generator.manual_seed(next(self._random_calls) * self.simulation.world.size + self.number)
         result = target(*args, **kwargs)
-        if effects.is_uninitialised:
+        if target.overloadpacket in _UNINITIALISED:
             return _poisoned(result)
         if self.flights and target is aten.reshape.default and storage_of(result) != storage_of(args[0]):
             self._check_reads(args[:1], f"is read by {self.node}")

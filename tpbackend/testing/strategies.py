@@ -19,6 +19,8 @@ Variant = TypeVar("Variant")
 Result = TypeVar("Result")
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DEFAULT_DTYPES = (*[torch.float32] * 7, torch.bfloat16, torch.bfloat16, torch.float16, torch.float64)
+_DEFAULT_RANKS = (2, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 1)
 # After ten examples, Hypothesis spends five of every six on variations of the last. Fresh programs find more faults.
 _BATCH = 10
 
@@ -34,16 +36,7 @@ def _hypothesis() -> Any:
 
 
 def programs(
-    *,
-    ranks: Sequence[int] = (2, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 1),
-    dtypes: Sequence[torch.dtype] = (
-        *[torch.float32] * 7,
-        torch.bfloat16,
-        torch.bfloat16,
-        torch.float16,
-        torch.float64,
-    ),
-    gradients: bool = False,
+    *, ranks: Sequence[int] = _DEFAULT_RANKS, dtypes: Sequence[torch.dtype] = _DEFAULT_DTYPES, gradients: bool = False
 ) -> SearchStrategy[Program]:
     """A strategy for tensor-parallel programs, each of which prints as its source.
 
@@ -61,9 +54,7 @@ def programs(
     steps = st.lists(dice, max_size=3)
     motifs = st.lists(st.tuples(dice, dice, steps, steps).map(lambda parts: Motif(*parts)), min_size=1, max_size=3)
     plans = st.tuples(st.sampled_from(ranks), st.sampled_from(dtypes), motifs)
-    return plans.map(lambda plan: write(plan[0], plan[1], plan[2], gradients)).filter(
-        lambda program: program is not None
-    )
+    return plans.map(lambda plan: write(plan[0], plan[1], plan[2], gradients)).filter(lambda drawn: drawn is not None)
 
 
 def search(

@@ -12,7 +12,8 @@ from ..compat.recording import copy_of, record, untraced
 from ..compat.simulated_groups import World, simulated_world
 from ..graph.aliases import mutates
 from ..pipeline.context import Context
-from ..pipeline.hooks import Pass, Stage
+from ..pipeline.hooks import Stage
+from ..pipeline.plugins import Installed
 from ..pipeline.records import Record
 from ..pipeline.runner import Pipeline
 from .comparing import compare
@@ -37,26 +38,22 @@ def listing(graph: fx.Graph) -> str:
     return "\n".join(f"    {line(node)}" for node in graph.nodes if node.op != "placeholder")
 
 
-@dataclass
 class _Watched:
-    """Stands in for a pass in the pipeline."""
+    """Stands in for a pass in the pipeline, and adds it to `rewriters` if it changes the graph."""
 
-    name: str
-    stage: Stage
-    switch: str | None
-    rewrite: Pass
-    twice: bool
-    changed: bool = False
+    def __init__(self, installed: Installed, twice: bool, rewriters: set[str]) -> None:
+        self.rewrite, self.twice, self.rewriters = installed.rewrite, twice, rewriters
+        self.name, self.stage, self.switch = self.rewrite.name, self.rewrite.stage, installed.switch
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
         before, writers = _structure(graph), set(filter(mutates, graph.nodes))
         self.rewrite.apply(graph, context)
-        after = _structure(graph)
-        self.changed = after != before
+        if (after := _structure(graph)) != before:
+            self.rewriters.add(self.switch or self.name)
         if self.stage < Stage.MUTATE and (new := [n for n in graph.nodes if mutates(n) and n not in writers]):
             raise Fault(f"{new[0].name} writes to memory before the MUTATE stage")
-        if self.twice and self.changed:
-            # On a copy, or its second thoughts would hide what it did first.
+        if self.twice and after != before:
+            # On a copy, so that the graph that is simulated and shown is the first run's.
             again = copy_of(graph.owning_module).graph  # type: ignore[arg-type]
             self.rewrite.apply(again, context)
             if _structure(again) != after:
@@ -95,7 +92,7 @@ class Trial:
                     raise error.__cause__ from None
                 raise Fault(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])) from error
             if actual:
-                compare(actual, expected, lambda noise: original(noise=noise))
+                compare(actual, expected, original)
 
     def _simulate_rewritten(self, world: World, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Outcome]:
         try:
@@ -128,13 +125,10 @@ class Trial:
                 continue
             world.become(rank)
             self.after.append(copy_of(module))
-            twice = rank == 0 or module is not self.before[0]
-            installed, graph = self.pipeline.installed, self.after[-1].graph
-            watched = [_Watched(x.rewrite.name, x.rewrite.stage, x.switch, x.rewrite, twice) for x in installed]
-            installed = [replace(each, rewrite=stand_in) for each, stand_in in zip(installed, watched, strict=True)]
+            twice, graph = rank == 0 or module is not self.before[0], self.after[-1].graph
+            installed = [replace(x, rewrite=_Watched(x, twice, self.rewriters)) for x in self.pipeline.installed]
             # Nothing is being compiled, so the record is not published.
             replace(self.pipeline, installed=installed).rewrite(graph, Record(graph, "inference"), list(Stage))
-            self.rewriters |= {each.switch or each.name for each in watched if each.changed}
 
     def _first_two_agree(self) -> bool:
         return _structure(self.after[0].graph) == _structure(self.after[1].graph)

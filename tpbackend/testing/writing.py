@@ -1,8 +1,8 @@
 """Turn a plan, which is only bytes, into the lines of a program.
 
-Each byte makes one choice, and zero always makes the simplest. Most choices are made even if they turn out not to
-matter, so that lowering one byte does not shift the meaning of the next. The writer runs each line as it writes it, and
-drops those that are not valid.
+Each byte is a die that makes one choice, and zero always makes the simplest. Most choices are made even if they turn
+out not to matter, so that lowering one byte does not shift the meaning of the next. The writer runs each line as it
+writes it, and drops those that are not valid.
 """
 
 import contextlib
@@ -82,18 +82,18 @@ class _Writer:
         self.lines: list[str] = []
         self.pool: list[str] = []  # the values that a line may use
         self.in_flight: list[str] = []
-        self.whims: dict[str, int] = {}  # for each value, the byte that decides whether it is returned
+        self.output_dice: dict[str, int] = {}  # for each value, the byte that decides whether it is returned
         self.dice: Iterator[int] = iter(())
-        self.whim = 0
+        self.spare = 0  # the last of the dice, kept for choosing outputs and the inputs that require gradients
 
     @contextlib.contextmanager
     def rolling(self, dice: bytes) -> Iterator[None]:
         """Choose by these bytes, and give up at the first line that is not valid."""
-        outer = self.dice, self.whim
-        self.dice, self.whim = itertools.cycle(dice[:-1]), dice[-1]
+        outer = self.dice, self.spare
+        self.dice, self.spare = itertools.cycle(dice[:-1]), dice[-1]
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
             yield
-        self.dice, self.whim = outer
+        self.dice, self.spare = outer
 
     def pick(self, options: Sequence[T]) -> T:
         return options[next(self.dice) * len(options) // 256]
@@ -114,7 +114,7 @@ class _Writer:
         return [dim for dim, size in enumerate(self.shape(x)) if size % self.ranks == 0]
 
     def input(self, shape: Sequence[int], like: str | None = None) -> str:
-        name, learns = f"a{len(self.inputs)}", self.gradients and (self.whim + 37 * len(self.inputs)) % 256 < 192
+        name, learns = f"a{len(self.inputs)}", self.gradients and (self.spare + 37 * len(self.inputs)) % 256 < 192
         dtype = self.names[like].dtype if like else self.dtype
         numbers = _small_numbers()[len(self.inputs) * 37 :][: torch.Size(shape).numel()]
         self.names[name] = numbers.view(tuple(shape)).to(dtype).requires_grad_(learns)
@@ -151,8 +151,8 @@ class _Writer:
         if not (0 < tensor.numel() <= 500 and 1 < tensor.ndim < 5 and tensor.abs().max().item() < 2000):
             raise ValueError(expression)
         name = f"v{len(self.lines)}"
-        self.names[name], self.whims[name] = tensor, self.whim
-        self.whim = self.whim * 37 % 256
+        self.names[name], self.output_dice[name] = tensor, self.spare
+        self.spare = self.spare * 37 % 256
         self.lines.append(f"{name} = {expression}")
         self.pool.append(name)
         return name
@@ -171,12 +171,8 @@ class _Writer:
             case "addmm":
                 return self.let(f"torch.addmm({self.operand(addend, x)}, {x}, {self.operand([k, n], x)}{factors})")
             case "bmm" if len(batch) == 1:
-                one = self.chance(0.7)
-                w = (
-                    f"{self.operand([k, n], x)}.expand({x}.shape[0], -1, -1)"
-                    if one
-                    else self.operand([*batch, k, n], x)
-                )
+                expand = f".expand({x}.shape[0], -1, -1)" * self.chance(0.7)
+                w = self.operand([k, n] if expand else [*batch, k, n], x) + expand
                 if self.chance(0.5):
                     return self.let(f"torch.baddbmm({self.operand(addend, x)}, {x}, {w}{factors})")
                 return self.let(f"torch.bmm({x}, {w})")
@@ -232,11 +228,10 @@ class _Writer:
     def detour(self, x: str, steps: Sequence[bytes]) -> str:
         """What may lie between a collective and its matmul."""
         kinds: list[Callable[[str], str]] = [*[str] * 10, *[self.move] * 5, *[self.arithmetic] * 3]
+        kinds += [self.copy, self.copy, self.cast, self.cast, self.pointwise, self.write, self.write]
         for dice in steps:
             with self.rolling(dice):
-                x = self.pick(
-                    [*kinds, self.copy, self.copy, self.cast, self.cast, self.pointwise, self.write, self.write]
-                )(x)
+                x = self.pick(kinds)(x)
         return x
 
     def in_pairs(self) -> bool:
@@ -356,7 +351,7 @@ class _Writer:
         self.land()
         words, values = words_in(self.lines), [x for x in self.pool if x not in self.inputs]
         # A value that nothing reads is nearly always returned, and one that is read sometimes.
-        outputs = [x for x in values if (self.whims[x] < 230) == (words.count(x) == 1) or x == values[-1]]
+        outputs = [x for x in values if (self.output_dice[x] < 230) == (words.count(x) == 1) or x == values[-1]]
         if not outputs or not self._can_learn([self.names[x] for x in outputs]):
             return None
         inputs = {name: each for name, each in self.inputs.items() if name in words}
