@@ -62,9 +62,9 @@ def problem(rig: Rig, shape: Shape) -> Problem:
 
     def expected() -> list[torch.Tensor]:
         product = left.float() @ right.float()
-        return [
-            _expected(rig, sizes, product, *fused()) if isinstance(rig, Loopback) else _all_reduce(rig, product, False)
-        ]
+        if isinstance(rig, Loopback):
+            return [_expected(rig, sizes, product, *fused())]
+        return [_all_reduce(rig, product, one_shot=False)]
 
     runs: dict[str, Run] = {
         "tpbackend": fused,

@@ -18,7 +18,7 @@ from tpbackend.cost import profiles
 from tpbackend.triton_kernels.launch import steps as kernel_steps
 
 from . import results, running, timing
-from .copying_group import new_copying_group
+from .copying_group import copying_rig
 from .llama_plan import shard_layer
 from .rigs import DTYPE, LOOPBACKS, SCALE, Loopback
 from .shapes import MODELS, Model
@@ -43,7 +43,7 @@ def training_step(
         positions = whole.rotary_emb(x, torch.arange(tokens // batch)[None])
     layer = whole.layers[0]
     shard_layer(layer, mesh, src_data_rank=None)
-    compiled = running.compiled(_forward, **compile_arguments)
+    compiled = running.compiled(lambda layer, x, angles: layer(x, position_embeddings=angles), **compile_arguments)
 
     def step() -> list[torch.Tensor]:
         leaf = x.detach().requires_grad_()
@@ -51,10 +51,6 @@ def training_step(
         return [out.detach(), *torch.autograd.grad(out, [leaf, *layer.parameters()], gradient)]
 
     return step
-
-
-def _forward(layer: torch.nn.Module, x: torch.Tensor, positions: object) -> torch.Tensor:
-    return layer(x, position_embeddings=positions)
 
 
 def _mesh(group: dist.ProcessGroup, device: str, name: str) -> DeviceMesh:
@@ -108,10 +104,9 @@ def _check_on_rig(rig: Loopback, steps: dict[str, timing.Run]) -> None:
 
 
 def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
-    model, rig = MODELS[arguments.model], Loopback(arguments.rig, arguments.ranks)
+    model, rig = MODELS[arguments.model], copying_rig(arguments.rig, arguments.ranks)
     tokens = arguments.tokens or 8192 // (SCALE if arguments.rig == "scale" else 1)
-    rig.join(group := new_copying_group(rig))
-    copying, free = _mesh(group, "cuda", "copying"), _mesh(dist.group.WORLD, "cuda", "free")
+    copying, free = _mesh(rig.group, "cuda", "copying"), _mesh(dist.group.WORLD, "cuda", "free")
     ours: dict[str, Any] = {"strict": True, "timeout_s": 60, "workspace_mib": arguments.workspace_mib}
     if arguments.rig == "scale":
         ours["profile"] = arguments.out / "scale-rates.json"
@@ -125,10 +120,8 @@ def on_gpu(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.passes:
         for name, (fuses, schedules) in _HALVES.items():
             passes = {**dict.fromkeys(_FUSIONS, fuses), "overlap_scheduling": schedules}
-            contenders[name] = (
-                copying,
-                {"backend": "tpbackend", "options": {**ours, "strict": False, "passes": passes}},
-            )
+            options = {**ours, "strict": False, "passes": passes}
+            contenders[name] = (copying, {"backend": "tpbackend", "options": options})
     torch.distributed._symmetric_memory.is_symm_mem_enabled_for_group = lambda name: True
     steps, rows = {}, {}
     for name, (mesh, settings) in contenders.items():
@@ -174,10 +167,9 @@ def on_cpu(arguments: argparse.Namespace) -> dict[str, Any]:
         _check(steps["tpbackend"], steps["no fusion"])
         times = {name: us / 1000 for name, us in timing.on_cpu_ranks(steps, _CPU_SECONDS, range(3, 30)).items()}
         rows.append({"model": model.name, "dtype": str(dtype), "fused": _fused_calls(steps["tpbackend"]), "ms": times})
-        if dist.get_rank() == 0:
-            shown = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
-            speed = times["no fusion"] / times["tpbackend"]
-            print(f"{model.name}, {tokens} tokens, {dtype}, {rows[-1]['fused']} fused: {shown}; {speed:.2f} x")
+        shown = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
+        speed = times["no fusion"] / times["tpbackend"]
+        running.say(f"{model.name}, {tokens} tokens, {dtype}, {rows[-1]['fused']} fused: {shown}; {speed:.2f} x")
     return {"tokens": tokens, "hardware": f"2 CPU ranks, torch {torch.__version__}", "rows": rows}
 
 

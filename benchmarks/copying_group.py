@@ -55,6 +55,9 @@ class CopyingGroup(dist.ProcessGroup):
         return dist.distributed_c10d._world.pg_names[self]
 
 
-def new_copying_group(rig: Loopback) -> CopyingGroup:
+def copying_rig(name: str, ranks: int) -> Loopback:
+    """A rig whose `group` is a `CopyingGroup`."""
+    rig = Loopback(name, ranks)
     dist.Backend.register_backend("copying", lambda *_: CopyingGroup(rig), devices=["cpu", "cuda"])
-    return dist.new_group(backend="copying")
+    rig.join(dist.new_group(backend="copying"))
+    return rig

@@ -7,16 +7,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import tpbackend
+from tpbackend.compat.distributed import c10d
 from tpbackend.runtime.groups import state_of
 from tpbackend.runtime.kernel_workspace import PacketWorkspace
 from tpbackend.triton_kernels.transports import packets
 
 from . import results, running, timing
-from .copying_group import new_copying_group
+from .copying_group import copying_rig
 from .rigs import Loopback, random
 from .shapes import MODELS, Model
-
-c10d = torch.ops._c10d_functional
 
 _BLOCKS = 4  # so that the weights do not stay in the L2 cache
 _EPSILON = 1e-5
@@ -86,11 +85,8 @@ def _sum_and_norm(parts: torch.Tensor, residual: torch.Tensor, weight: torch.Ten
 
 def time_kernel(rig: Loopback, model: Model, tokens: int) -> dict[str, float]:
     product, residual, weight = random(tokens, model.hidden), random(tokens, model.hidden), random(model.hidden)
-    norm, unfused, alone = (
-        packets.Norm(residual, weight, _EPSILON),
-        running.compiled(_sum_and_norm),
-        running.compiled(_sum_and_norm),
-    )
+    norm = packets.Norm(residual, weight, _EPSILON)
+    unfused, alone = running.compiled(_sum_and_norm), running.compiled(_sum_and_norm)
 
     def fused(way: int) -> timing.Run:
         exchange = packets.Exchange(way, rig.ranks, tokens, product[0].nbytes // packets.WORD)
@@ -115,16 +111,13 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="show when each kernel starts and ends")
     arguments = parser.parse_args()
     running.start(arguments.rig, __spec__.name)
-    model, rig = MODELS[arguments.model], Loopback(arguments.rig, arguments.ranks)
-    rig.join(new_copying_group(rig))
+    model, rig = MODELS[arguments.model], copying_rig(arguments.rig, arguments.ranks)
     print(f"{arguments.rig} rig, {model.name}, microseconds a block or a kernel: {results.hardware()}")
     rows = []
     with torch.no_grad():
         for tokens in arguments.tokens:
-            step, kernel = (
-                time_steps(rig, model, tokens, arguments.context, arguments.profile),
-                time_kernel(rig, model, tokens),
-            )
+            step = time_steps(rig, model, tokens, arguments.context, arguments.profile)
+            kernel = time_kernel(rig, model, tokens)
             rows.append({"tokens": tokens, "step_us": step, "kernel_us": kernel})
             times = "".join(f"  {name} {us:.1f}" for name, us in (step | kernel).items())
             print(f"{tokens:>3} tokens {step['tpbackend'] / step['communication free']:5.2f} x{times}", flush=True)

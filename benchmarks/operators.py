@@ -1,8 +1,7 @@
 """One fused operator beside its rivals."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +18,6 @@ from .timing import Run
 FLOAT8 = torch.float8_e4m3fn
 
 
-@contextlib.contextmanager
-def _quick_references() -> Iterator[None]:
-    """TF32 holds every operand exactly, and sums in float32."""
-    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
-
-
 @dataclass(frozen=True)
 class Problem:
     runs: dict[str, Run]  # tpbackend, async-TP, no fusion, and the floor's two parts: matmul and transfer
@@ -36,7 +25,7 @@ class Problem:
 
     def check(self) -> None:
         self.runs["tpbackend"]()  # makes the workspace
-        with _quick_references():
+        with torch.backends.flags(fp32_precision="tf32"):  # which holds every operand exactly, and sums in float32
             references = self.expected()
         for expected, actual in zip(references, self.runs["tpbackend"](), strict=True):
             # Row by row, so that one misplaced tile cannot hide in the norm of the whole.
@@ -63,9 +52,8 @@ def operator_for(shape: Shape, group: dist.ProcessGroup, device: str = "cuda", d
         return values.to(FLOAT8) if shape.float8 else values * factor
 
     factor = sum(shape.depths) ** -0.5
-    weights = [
-        operand(k, n, factor) if shape.backward else operand(n, k, factor).T for k in shape.depths for n in shape.widths
-    ]
+    sizes = itertools.product(shape.depths, shape.widths)
+    weights = [operand(k, n, factor) if shape.backward else operand(n, k, factor).T for k, n in sizes]
     row_scale = torch.rand(m, 1, device=device) + 0.5  # every contender already has the scales of all rows
     scales = [x for n in shape.widths for x in (row_scale, (torch.rand(1, n, device=device) + 0.5) * factor, None)]
     product = (weights, dtype, scales if shape.float8 else [], shape.float8 == "fast")
@@ -117,10 +105,8 @@ def _gather(rig: Rig, op: Any) -> Problem:
     def async_tp() -> object:
         if not scales:
             return torch.ops.symm_mem.fused_all_gather_matmul(shard, op.weights, 0, group)
-        rest = ([None] * count, [None] * count, [DTYPE] * count, [op.fast_accumulation] * count)
-        return torch.ops.symm_mem.fused_all_gather_scaled_matmul(
-            shard, op.weights, op.epilogue[0], scales, 0, group, *rest
-        )
+        rest = (0, group, [None] * count, [None] * count, [DTYPE] * count, [op.fast_accumulation] * count)
+        return torch.ops.symm_mem.fused_all_gather_scaled_matmul(shard, op.weights, op.epilogue[0], scales, *rest)
 
     def expected() -> list[torch.Tensor]:
         rows = rig.exact_gather(shard).float()
@@ -138,13 +124,9 @@ def _gather(rig: Rig, op: Any) -> Problem:
 
 
 def _scatter(rig: Rig, op: Any) -> Problem:
-    left, right, scales, (m, n), group = (
-        joined(op.inputs, 1),
-        joined(op.weights, 0),
-        op.epilogue[:2],
-        op.shape,
-        op.settings.group,
-    )
+    left, right, scales = joined(op.inputs, 1), joined(op.weights, 0), op.epilogue[:2]
+    (m, n), group = op.shape, op.settings.group
+    new_result = functools.partial(left.new_empty, op.inner, n, dtype=DTYPE)
 
     def async_tp() -> object:
         """It cannot fuse a sum of matmuls, so it gets them already joined into one."""
@@ -156,9 +138,7 @@ def _scatter(rig: Rig, op: Any) -> Problem:
     runs: dict[str, Run] = {
         "tpbackend": as_compiled(op),
         "async-TP": async_tp,
-        "no fusion": lambda: rig.reduce_scatter(
-            left.new_empty(op.inner, n, dtype=DTYPE), partial_product(op), spent=True
-        ),
+        "no fusion": lambda: rig.reduce_scatter(new_result(), partial_product(op), spent=True),
         "matmul": lambda: _multiply(op, left, right, scales and scales[1]),
         "transfer": transfer(rig, op.inner * n * DTYPE.itemsize * (rig.ranks - 1)),
     }

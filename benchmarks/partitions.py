@@ -35,9 +35,8 @@ class Partition:
         whole = torch.cuda.get_device_properties().multi_processor_count
         torch._C._set_sm_carveout_experimental(whole - self.multiprocessors)
         cublas = ctypes.CDLL(f"libcublas.so.{torch.version.cuda.split('.')[0]}")
-        if error := cublas.cublasSetSmCountTarget(
-            ctypes.c_void_p(torch.cuda.current_blas_handle()), self.multiprocessors
-        ):
+        handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
+        if error := cublas.cublasSetSmCountTarget(handle, self.multiprocessors):
             raise RuntimeError(f"cuBLAS error {error}")
 
 
@@ -48,12 +47,8 @@ def partitions(count: int, multiprocessors: int) -> list[Partition]:
     whole = call(cu.cuDeviceGetDevResource, device, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     groups, made, _ = call(cu.cuDevSmResourceSplitByCount, count, whole, 0, multiprocessors)
     flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-    return [
-        Partition(
-            call(cu.cuGreenCtxCreate, call(cu.cuDevResourceGenerateDesc, [group], 1), device, flags), group.sm.smCount
-        )
-        for group in groups[:made]
-    ]
+    descriptions = [(call(cu.cuDevResourceGenerateDesc, [group], 1), group.sm.smCount) for group in groups[:made]]
+    return [Partition(call(cu.cuGreenCtxCreate, each, device, flags), size) for each, size in descriptions]
 
 
 @triton.jit

@@ -12,11 +12,13 @@ from torch import fx
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tpbackend
+from tpbackend.compat.distributed import c10d
 from tpbackend.pipeline.runner import Pipeline
 
-c10d = torch.ops._c10d_functional
 RANKS, WIDTH = 4, 8
 _NODES_IN_A_LAYER = 25
+
+Program = tuple[Callable[..., torch.Tensor], object]  # a function of an input and weights, and those weights
 
 
 def _gather(x: torch.Tensor) -> torch.Tensor:
@@ -27,7 +29,7 @@ def _scatter(x: torch.Tensor) -> torch.Tensor:
     return c10d.wait_tensor(c10d.reduce_scatter_tensor(torch.cat(x.chunk(RANKS, 1)), "sum", RANKS, "0"))
 
 
-def layers(size: int) -> Callable[..., torch.Tensor]:
+def layers(size: int) -> Program:
     """Feed-forward layers with sequence parallelism, whose graph has about `size` nodes."""
 
     def program(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
@@ -35,12 +37,10 @@ def layers(size: int) -> Callable[..., torch.Tensor]:
             x = x + _scatter((_gather(x) @ up.T).relu() @ down)
         return x
 
-    return lambda compiled, x: compiled(program)(
-        x, [torch.ones(WIDTH, WIDTH) for _ in range(size // _NODES_IN_A_LAYER * 2)]
-    )
+    return program, [torch.ones(WIDTH, WIDTH) for _ in range(size // _NODES_IN_A_LAYER * 2)]
 
 
-def chain(size: int) -> Callable[..., torch.Tensor]:
+def chain(size: int) -> Program:
     """A gather and a scatter, each `size` views away from its matmul."""
 
     def wander(x: torch.Tensor) -> torch.Tensor:
@@ -51,27 +51,24 @@ def chain(size: int) -> Callable[..., torch.Tensor]:
     def program(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return _scatter(wander((wander(_gather(x)) @ weight).relu() @ weight))
 
-    return lambda compiled, x: compiled(program)(x, torch.ones(WIDTH, WIDTH))
+    return program, torch.ones(WIDTH, WIDTH)
 
 
-def measure(run: Callable[..., torch.Tensor], codegen: str, dynamic: bool) -> str:
+def measure(program: Program, codegen: str, dynamic: bool) -> str:
     def timed(pipeline: Pipeline, graph: fx.Graph) -> None:
         nodes.append(len(graph.nodes))
         start = time.process_time()
         apply(pipeline, graph)
         seconds.append(time.process_time() - start)
 
-    def compiled(program: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        options = {"codegen": codegen, "strict": True}
-        return torch.compile(program, backend="tpbackend", fullgraph=True, dynamic=False, options=options)
-
+    (function, weights), options = program, {"codegen": codegen, "strict": True}
     apply, nodes, seconds, x = Pipeline.__call__, [], [], torch.ones(2, 6, WIDTH)
     if dynamic:
         torch._dynamo.mark_dynamic(x, 1)
     torch.compiler.reset()
     with mock.patch.object(Pipeline, "__call__", timed), torch._inductor.config.patch(fx_graph_cache=False):
         start = time.process_time()
-        run(compiled, x)
+        torch.compile(function, backend="tpbackend", fullgraph=True, dynamic=False, options=options)(x, weights)
         whole = time.process_time() - start
     fused = sum(decision.outcome == "fused" for decision in tpbackend.decisions(clear=True))
     passes, count = sum(seconds), sum(nodes)

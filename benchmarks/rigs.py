@@ -29,8 +29,6 @@ LOOPBACKS = ("scale", "solo", "link")
 SCALE = 8  # how many times fewer SMs and tokens the scale rig has, and how much slower PCIe is than NVLink
 SCALE_MULTIPROCESSORS = 16
 
-Fill = Callable[[torch.Tensor], object]
-
 
 def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=DTYPE, device="cuda")
@@ -45,13 +43,13 @@ def _bytes(size: int, *, on_host: bool) -> torch.Tensor:
 
 
 def _shrink() -> Callable[[], torch.cuda.Stream]:
-    """Confine this process to a few SMs, and scale down the sizes at which tpbackend changes its ways."""
+    """Confine this process to a few SMs, and scale down tpbackend's size thresholds to match."""
     (part,) = partitions(1, SCALE_MULTIPROCESSORS)
     torch.cuda.set_stream(part.new_stream())
     part.tell_libraries()
     torch.autograd.set_multithreading_enabled(False)  # another thread would have another cuBLAS
-    timing.capture_on(part.new_stream())
-    side = part.new_stream()
+    capture, side = part.new_stream(), part.new_stream()
+    timing.capture_stream = lambda: capture
     symmetric_memory._get_backend_stream = lambda priority=0: side
     tuning.SLICE_BYTES //= SCALE
     replicate._ROUND_BYTES[True] //= SCALE
@@ -70,15 +68,13 @@ class Loopback:
         self.new_stream = _shrink() if name == "scale" else torch.cuda.Stream
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         self.dtype, self.moved_bytes = DTYPE, 0
-        # Each contender has peers of its own. Outgrown ones stay, since a CUDA graph may still read them.
-        self._peers: list[torch.Tensor] = []
-        self._far = self.slots = self._async_tp = None
         self.join(dist.new_group())
         symmetric_memory.get_symm_mem_workspace = self._async_tp_workspace
 
     def join(self, group: dist.ProcessGroup) -> None:
         """Go on with this group, which has no workspace yet."""
         torch.cuda.synchronize()
+        # Each contender has peers of its own. Outgrown ones stay in `_peers`, since a CUDA graph may still read them.
         self.group, self.slots, self._far, self._async_tp, self._peers = group, None, None, None, []
         loopback.play_peers(group, self._provide)
 
@@ -94,7 +90,7 @@ class Loopback:
     def _ranks(self, size: int) -> list[torch.Tensor]:
         return [_bytes(size, on_host=False), *(self._peer(size) for _ in range(1, self.ranks))]
 
-    def fill_peers(self, fill: Fill | None = None) -> None:
+    def fill_peers(self, fill: Callable[[torch.Tensor], object] | None = None) -> None:
         for memory in self._peers:
             (fill or self._random)(memory)
 

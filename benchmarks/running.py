@@ -38,6 +38,12 @@ def start(rig: str, module: str) -> None:
         sys.exit("This benchmark needs a GPU, and PyTorch sees none.")
 
 
+def say(text: str) -> None:
+    """Print on rank 0 only."""
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
 def compiled(function: Any, **settings: Any) -> Callable[..., Any]:
     """Dynamo keeps compiled code by code object, and each contender needs its own."""
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)

@@ -65,9 +65,8 @@ def parse(text: str) -> Shape:
 def suite(name: str, ranks: int, scaled: bool = False) -> list[Shape]:
     """The scale rig has an eighth of the tokens, and one more size."""
     if name.startswith("fp8"):
-        return [
-            replace(shape, float8="fast" if name == "fp8" else "promoted") for shape in suite("llama", ranks, scaled)
-        ]
+        accumulation = "fast" if name == "fp8" else "promoted"
+        return [replace(shape, float8=accumulation) for shape in suite("llama", ranks, scaled)]
     if name == "all-reduce":  # the row-parallel layers without sequence parallelism, from decoding to training
         layers = [shape for model in (LLAMA_8B, LLAMA_70B) for shape in model.shapes(0, ranks)[2:]]
         counts = (256, 1024, 4096) if scaled else (1, 128, 2048, 8192)
@@ -81,11 +80,6 @@ def suite(name: str, ranks: int, scaled: bool = False) -> list[Shape]:
     counts = {"ragged": (2200, 7000), "long": (8192, 81920)}.get(name, (2048, 8192))
     if scaled:
         counts = {"ragged": (280, 880, 3500), "long": (1024, 10240)}.get(name, (256, 1024, 4096))
-    shapes = [
-        shape
-        for model in models
-        for tokens in counts
-        for shape in model.shapes(tokens // ranks * ranks, ranks, backward=name == "backward")
-    ]
-    names = list(dict.fromkeys(shape.name for shape in shapes))
-    return sorted(shapes, key=lambda shape: (shape.kind, names.index(shape.name)))
+    layers = [layer for model in models for layer in model.shapes(0, ranks, backward=name == "backward")]
+    layers.sort(key=lambda layer: layer.kind)
+    return [replace(layer, tokens=tokens // ranks * ranks) for layer in layers for tokens in counts]

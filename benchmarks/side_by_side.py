@@ -1,5 +1,6 @@
 """Run real ranks at once, each on 16 SMs of one GPU, with random skew. It checks every result, and has no link."""
 
+import functools
 import os
 import random
 import statistics
@@ -14,7 +15,7 @@ from tpbackend.triton_kernels.fused import gather, replicate, scatter
 from tpbackend.triton_kernels.launch import ceil_div, chip_of
 from tpbackend.triton_kernels.launch.products import Epilogue
 
-from . import results, running
+from . import results, running, timing
 from .partitions import partitions
 from .rigs import DTYPE, SCALE_MULTIPROCESSORS
 from .shapes import Shape
@@ -27,7 +28,7 @@ _TIMED_CALLS = 8  # in one graph
 
 class _Operator(NamedTuple):
     need: Need
-    inputs: list[torch.Tensor]  # each rank's, which are negated between calls, and so are the results
+    inputs: list[torch.Tensor]  # each rank's; negating them between calls negates the results
     run: Callable[[Call], torch.Tensor]
     expected: list[torch.Tensor]
     matmul: Callable[[], object]
@@ -35,9 +36,8 @@ class _Operator(NamedTuple):
 
 def _operator(shape: Shape, ranks: int) -> _Operator:
     m, k, n, epilogue = shape.tokens, sum(shape.depths), sum(shape.widths), Epilogue(DTYPE)
-    inputs = [
-        torch.randn(m // ranks if shape.kind == "gather" else m, k, dtype=DTYPE, device="cuda") for _ in range(ranks)
-    ]
+    rows = m // ranks if shape.kind == "gather" else m
+    inputs = [torch.randn(rows, k, dtype=DTYPE, device="cuda") for _ in range(ranks)]
     weights = [torch.randn(n, k, dtype=DTYPE, device="cuda").T * k**-0.5 for _ in range(ranks)]
     if shape.kind == "gather":
         whole, epilogues = torch.cat(inputs), [epilogue] * len(shape.widths)
@@ -50,10 +50,8 @@ def _operator(shape: Shape, ranks: int) -> _Operator:
         expected = [whole @ weight[:, : shape.widths[0]] for weight in weights]
         return _Operator(need, inputs, gathered, expected, lambda: whole @ weights[0])
 
-    scattered, replicated = (
-        scatter.Problem(1, ranks, m // ranks, n, DTYPE, False),
-        replicate.Problem(ranks, m, n, DTYPE, "sum"),
-    )
+    scattered = scatter.Problem(1, ranks, m // ranks, n, DTYPE, False)
+    replicated = replicate.Problem(ranks, m, n, DTYPE, "sum")
 
     def reduced(call: Call) -> torch.Tensor:
         terms = list(zip(inputs[call.rank].split(shape.depths, 1), weights[call.rank].split(shape.depths), strict=True))
@@ -77,22 +75,10 @@ def _calls(need: Need, streams: list[torch.cuda.Stream], record: torch.Tensor, m
         inboxes = [slots[rank] + Workspace.size(peer, slot_bytes) for peer in range(ranks)]
         outboxes = [slot + Workspace.size(rank, slot_bytes) for slot in slots]
         state = new_state(slots, inboxes, outboxes, record.data_ptr(), need.counters + 64).cuda()
-        calls.append(
-            Call(
-                state, memory[rank, :slot_bytes], slots, rank, ranks, True, mirrored, 1, _TIMEOUT_NS, stream.cuda_stream
-            )
-        )
+        own = memory[rank, :slot_bytes]
+        calls.append(Call(state, own, slots, rank, ranks, True, mirrored, 1, _TIMEOUT_NS, stream.cuda_stream))
     torch.cuda.synchronize()
     return calls
-
-
-def _captured(stream: torch.cuda.Stream, run: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        run()
-        graph.capture_end()
-    return graph
 
 
 def _microseconds(graphs: list[torch.cuda.CUDAGraph], streams: list[torch.cuda.Stream]) -> float:
@@ -111,10 +97,8 @@ def _microseconds(graphs: list[torch.cuda.CUDAGraph], streams: list[torch.cuda.S
 
 
 def _measure(shape: Shape, streams: list[torch.cuda.Stream], skewed_calls: int) -> results.Row:
-    operator, record = (
-        _operator(shape, len(streams)),
-        torch.zeros(2 * MAX_RANKS.value, dtype=torch.int64, pin_memory=True),
-    )
+    operator = _operator(shape, len(streams))
+    record = torch.zeros(2 * MAX_RANKS.value, dtype=torch.int64, pin_memory=True)
     wrong = torch.zeros(len(streams), dtype=torch.int64, device="cuda")
 
     def checked(call: Call) -> None:
@@ -132,7 +116,7 @@ def _measure(shape: Shape, streams: list[torch.cuda.Stream], skewed_calls: int) 
         torch.cuda.synchronize()
     wrong.zero_()
     pairs = list(zip(_calls(operator.need, streams, record, mirrored=False), streams, strict=True))
-    checks = [_captured(stream, lambda call=call: checked(call)) for call, stream in pairs]
+    checks = [timing.graph_of(functools.partial(checked, call), stream) for call, stream in pairs]
     for _ in range(skewed_calls // 2):
         for rank in random.sample(range(len(streams)), len(streams)):
             with torch.cuda.stream(streams[rank]):
@@ -143,16 +127,11 @@ def _measure(shape: Shape, streams: list[torch.cuda.Stream], skewed_calls: int) 
         raise AssertionError(f"{shape}: the ranks had {wrong.tolist()} wrong rows")
 
     def timed(run: Callable[[Call], object]) -> float:
-        graphs = [
-            _captured(stream, lambda call=call: [run(call) is None for _ in range(_TIMED_CALLS)])
-            for call, stream in pairs
-        ]
+        graphs = [timing.graph_of(functools.partial(run, call), stream, _TIMED_CALLS) for call, stream in pairs]
         return _microseconds(graphs, streams)
 
-    return {
-        "shape": str(shape),
-        "device_us": {"tpbackend": timed(operator.run), "matmul": timed(lambda _: operator.matmul())},
-    }
+    times = {"tpbackend": timed(operator.run), "matmul": timed(lambda _: operator.matmul())}
+    return {"shape": str(shape), "device_us": times}
 
 
 def main() -> None:

@@ -12,18 +12,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tpbackend.compat.distributed import c10d
 from tpbackend.cost import profiles, rates
 from tpbackend.cost.model import Work, path_times
 from tpbackend.runtime import journal
 
 from . import results, running, timing
-from .copying_group import new_copying_group
+from .copying_group import copying_rig
 from .operators import as_compiled, gathered_products, operator_for, partial_product
 from .results import Row
-from .rigs import DTYPE, LOOPBACKS, SCALE, SCALE_MULTIPROCESSORS, Loopback, Real
+from .rigs import DTYPE, LOOPBACKS, SCALE, SCALE_MULTIPROCESSORS, Real
 from .shapes import MODELS, Model, Shape
-
-c10d = torch.ops._c10d_functional
 
 _NARROWING = 16  # of the models on CPU
 _POINT_S = 1.5  # the time to spend on a point on CPU, within the least and the most rounds
@@ -49,16 +48,10 @@ class Bench:
         self.rounds = rounds
         self.device, self.dtype = ("cpu", torch.float32) if rig == "cpu" else ("cuda", DTYPE)
         if rig == "cpu":
-            self.group, self.hardware = (
-                dist.group.WORLD,
-                f"{len(os.sched_getaffinity(0))} cores, torch {torch.__version__}",
-            )
-        elif rig == "real":
-            self.group, self.hardware = Real().group, results.hardware()
+            self.group = dist.group.WORLD
+            self.hardware = f"{len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
         else:
-            loopback = Loopback(rig, ranks)
-            loopback.join(new_copying_group(loopback))
-            self.group, self.hardware = loopback.group, results.hardware()
+            self.group, self.hardware = (Real() if rig == "real" else copying_rig(rig, ranks)).group, results.hardware()
         self.rough_rates = {"scale": scaled_rates(), "link": rates.PCIE}.get(rig, rates.NVLINK)
         self.leads = self.group.rank() == 0
 
@@ -95,12 +88,8 @@ def runs_of(bench: Bench, shape: Shape, profile: str | None) -> tuple[Work, dict
 def measure(bench: Bench, shape: Shape, profile: str | None) -> Row:
     work, runs = runs_of(bench, shape, profile)
     journal.events.clear()
-    row = {
-        "shape": f"{shape.kind} {shape.name}",
-        "tokens": shape.tokens,
-        "work": work,
-        "us": bench.microseconds(runs, work),
-    }
+    times = bench.microseconds(runs, work)
+    row = {"shape": f"{shape.kind} {shape.name}", "tokens": shape.tokens, "work": work, "us": times}
     if bench.device == "cuda" and work.is_small:
         row["host_us"] = {name: timing.host_microseconds(run) for name, run in runs.items() if name != "matmul"}
     return row | {"choice": str(list(journal.events)[-1].path)}
@@ -180,8 +169,7 @@ def sweep(bench: Bench, points: Sequence[Shape], profile: str | None) -> list[Ro
     for shape in points:
         rows.append(row := measure(bench, shape, profile))
         times = "".join(f"  {name} {us:.0f}" for name, us in row["us"].items() if name != "no fusion again")
-        if bench.leads:
-            print(f"{shape!s:30}{slowdown(row):5.2f} x  {row['choice']:12}{times}", flush=True)
+        running.say(f"{shape!s:30}{slowdown(row):5.2f} x  {row['choice']:12}{times}")
     return rows
 
 
@@ -191,22 +179,16 @@ def main() -> None:
     parser.add_argument("--only", default="", help="time the rows whose name holds this text")
     parser.add_argument("--profile", type=Path, help="the rates by which to choose; default: the built-in ones")
     arguments = parser.parse_args()
+    default = scaled_rates() if arguments.rig == "scale" else None
     try:
-        profile = (
-            profiles.load(arguments.profile)
-            if arguments.profile
-            else scaled_rates()
-            if arguments.rig == "scale"
-            else None
-        )
+        profile = profiles.load(arguments.profile) if arguments.profile else default
     except ValueError as error:
         parser.error(str(error))
     models = [MODELS[name] for name in arguments.model]
     bench = start(arguments, f"{__package__}.sweep")
     points = shapes(models, bench.group.size(), arguments.rig == "cpu", arguments.most)
-    if not (
-        rows := sweep(bench, [shape for shape in points if arguments.only in str(shape)], profile and str(profile))
-    ):
+    rows = sweep(bench, [shape for shape in points if arguments.only in str(shape)], profile and str(profile))
+    if not rows:
         sys.exit(f"No row's name holds {arguments.only!r}.")
     if bench.leads:
         for model in models:

@@ -21,12 +21,8 @@ def _measure(rig: Rig, shape: Shape, arguments: argparse.Namespace) -> results.R
     contest.check()
     for run in contest.runs.values():
         run()  # every workspace reaches its size before any graph is captured
-    rounds = arguments.rounds
-    row = {
-        "shape": str(shape),
-        "tokens": shape.tokens,
-        "device_us": timing.device_microseconds(contest.runs, rounds=rounds),
-    }
+    row, rounds = {"shape": str(shape), "tokens": shape.tokens}, arguments.rounds
+    row["device_us"] = timing.device_microseconds(contest.runs, rounds=rounds)
     if arguments.held:
         row["held_us"] = timing.device_microseconds(contest.runs, rounds=rounds, held_multiprocessors=arguments.held)
     row["host_us"] = {name: timing.host_microseconds(contest.runs[name]) for name in results.contenders(row)[:2]}
@@ -69,10 +65,8 @@ def chosen_suites(
     names = arguments.suite or ([] if arguments.shape else [default])
     suites = {name: shapes.suite(name, sized_for or ranks, scaled) for name in names}
     if sized_for:
-        suites = {
-            name: [replace(shape, tokens=shape.tokens // ranks * ranks) for shape in each]
-            for name, each in suites.items()
-        }
+        for suite in suites.values():
+            suite[:] = [replace(shape, tokens=shape.tokens // ranks * ranks) for shape in suite]
     if arguments.shape:
         suites["given"] = arguments.shape
     for shape in arguments.shape or ():
@@ -94,31 +88,24 @@ def main() -> None:
     if arguments.rounds < 1 or not 0 <= arguments.held <= 64 or (arguments.held and arguments.rig == "scale"):
         parser.error("--rounds must be positive, and --held from 0 to 64 on a rig with the whole GPU")
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if arguments.rig == "real" else arguments.ranks
-    suites = chosen_suites(
-        arguments, ranks, "balanced" if arguments.rig == "link" else "llama", arguments.rig == "scale"
-    )
+    default = "balanced" if arguments.rig == "link" else "llama"
+    suites = chosen_suites(arguments, ranks, default, scaled=arguments.rig == "scale")
     running.start(arguments.rig, __spec__.name)
     rig = Real() if arguments.rig == "real" else Loopback(arguments.rig, ranks)
     hardware = results.hardware()
     if isinstance(rig, Real) and rig.shares_gpu:
         hardware += "; the ranks take turns on one GPU, so the times mean nothing"
-
-    def say(text: str) -> None:
-        if rig.rank == 0:
-            print(text, flush=True)
-
     for name, suite in suites.items():
-        title = (
-            f"{results.rig_title(arguments.rig)}, {name} shapes, {ranks} ranks, {'fp8' if suite[0].float8 else 'bf16'}"
-        )
-        say(f"\n{title}: {hardware}")
+        precision = "fp8" if suite[0].float8 else "bf16"
+        title = f"{results.rig_title(arguments.rig)}, {name} shapes, {ranks} ranks, {precision}"
+        running.say(f"\n{title}: {hardware}")
         rows = []
         for shape in suite:
             rows.append(_measure(rig, shape, arguments))
             if len(rows) == 1:
-                say(results.header(rows[0]))
-            say(f"{results.line(rows[-1])}  {rows[-1].get('timeline_us', '')}".rstrip())
-        say(results.summary(rows))
+                running.say(results.header(rows[0]))
+            running.say(f"{results.line(rows[-1])}  {rows[-1].get('timeline_us', '')}".rstrip())
+        running.say(results.summary(rows))
         if rig.rank == 0:
             stem = arguments.out / f"{arguments.rig}-{name}-{ranks}"
             run = {"rig": arguments.rig, "suite": name, "ranks": ranks, "hardware": hardware, "rows": rows}

@@ -1,6 +1,7 @@
 """Time calls on the GPU and on the host."""
 
 import contextlib
+import functools
 import random
 import statistics
 import time
@@ -15,28 +16,27 @@ Run = Callable[[], object]
 
 _CALLS = 4  # in one graph
 _ROUNDS = 15
-_streams: list[torch.cuda.Stream] = []
+capture_stream = functools.cache(lambda: torch.cuda.Stream())  # the scale rig replaces this
 
 
-def capture_on(stream: torch.cuda.Stream) -> None:
-    _streams[:] = [stream]
-
-
-def captured(run: Run, calls: int = _CALLS) -> torch.cuda.CUDAGraph:
-    # Autograd ties tensors to the stream that first used them, so the warm-up runs where the capture will.
-    if not _streams:
-        capture_on(torch.cuda.Stream())
-    stream, graph = _streams[0], torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
+def graph_of(run: Run, stream: torch.cuda.Stream, calls: int = 1) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        for _ in range(min(calls, 3)):
-            run()
-        torch.cuda.synchronize()
         graph.capture_begin()  # `torch.cuda.graph` also collects garbage, which takes longer than most timings
         for _ in range(calls):
             run()
         graph.capture_end()
     return graph
+
+
+def captured(run: Run, calls: int = _CALLS) -> torch.cuda.CUDAGraph:
+    # Autograd ties tensors to the stream that first used them, so the warm-up runs where the capture will.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(capture_stream()):
+        for _ in range(min(calls, 3)):
+            run()
+    torch.cuda.synchronize()
+    return graph_of(run, capture_stream(), calls)
 
 
 def in_turn(runs: Mapping[str, Run], rounds: int = _ROUNDS) -> dict[str, float]:
