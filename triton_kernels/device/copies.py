@@ -58,18 +58,15 @@ def reserve(size: tl.constexpr) -> tl.tensor:
 def set_up(barrier: tl.tensor, hopper: tl.constexpr) -> None:
     """Ready the eight bytes by which a warp learns that a `fetch` is complete."""
     if hopper:
-        ptx.asm(
-            """{
+        code: tl.constexpr = """{
             .reg .pred p;
             mov.u32 $0, %laneid;
             setp.eq.u32 p, $0, 0;
             @p mbarrier.init.shared::cta.b64 [$1], 1;
             fence.proxy.async.shared::cta;
             bar.warp.sync -1;
-            }""",
-            "=&r,r,~{memory}",
-            (barrier,),
-        )
+            }"""
+        ptx.asm(code, "=&r,r,~{memory}", (barrier,))
 
 
 @triton.jit
@@ -99,11 +96,8 @@ def fetch(
         @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [near], [$3], $4, [$6];
         } // $0"""
     walk: tl.constexpr = "@p cp.async.cg.shared.global [near], [far], 16;"
-    ptx.asm(
-        _OWN_ROW + bulk if hopper else _EACH_ROW + walk + _END_OF_ROWS,
-        "=r,r,r,l,r,r,r,~{memory}",
-        (buffer, width, sources, size, mask.to(tl.int32), barrier),
-    )
+    code: tl.constexpr = _OWN_ROW + bulk if hopper else _EACH_ROW + walk + _END_OF_ROWS
+    ptx.asm(code, "=r,r,r,l,r,r,r,~{memory}", (buffer, width, sources, size, mask.to(tl.int32), barrier))
 
 
 @triton.jit
@@ -115,11 +109,8 @@ def await_fetch(barrier: tl.tensor, fetched: tl.tensor, hopper: tl.constexpr) ->
         mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
         @!p bra SPIN;
         }"""
-    ptx.asm(
-        (bulk if hopper else "cp.async.wait_all;") + "bar.warp.sync -1; // $0",
-        "=r,r,r,~{memory}",
-        (barrier, fetched & 1),
-    )
+    code: tl.constexpr = (bulk if hopper else "cp.async.wait_all;") + "bar.warp.sync -1; // $0"
+    ptx.asm(code, "=r,r,r,~{memory}", (barrier, fetched & 1))
 
 
 @triton.jit
@@ -133,11 +124,8 @@ def put(
         cp.async.bulk.wait_group.read 0;
         } // $0"""
     walk: tl.constexpr = "@p ld.shared.v2.b64 {first, second}, [near]; @p st.global.v2.b64 [far], {first, second};"
-    ptx.asm(
-        _OWN_ROW + bulk if hopper else _EACH_ROW + walk + _END_OF_ROWS,
-        "=r,r,r,l,r,r,~{memory}",
-        (buffer, width, targets, size, mask.to(tl.int32)),
-    )
+    code: tl.constexpr = _OWN_ROW + bulk if hopper else _EACH_ROW + walk + _END_OF_ROWS
+    ptx.asm(code, "=r,r,r,l,r,r,~{memory}", (buffer, width, targets, size, mask.to(tl.int32)))
 
 
 @triton.jit
@@ -152,42 +140,30 @@ def complete_stores(hopper: tl.constexpr) -> None:
 @triton.jit
 def load_vector(address: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Sixteen bytes of this device's memory, as two words."""
-    return ptx.asm(
-        "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b64 $0, 0; mov.b64 $1, 0; @p ld.global.cg.v2.b64 {$0, $1}, [$2]; }",
-        "=&l,=&l,l,r,~{memory}",
-        (address, mask.to(tl.int32)),
-        (tl.int64, tl.int64),
+    code: tl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b64 $0, 0; mov.b64 $1, 0; @p ld.global.cg.v2.b64 {$0, $1}, [$2]; }"
     )
+    return ptx.asm(code, "=&l,=&l,l,r,~{memory}", (address, mask.to(tl.int32)), (tl.int64, tl.int64))
 
 
 @triton.jit
 def store_vector(address: tl.tensor, mask: tl.tensor, vector: tl.tuple) -> None:
-    ptx.asm(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.v2.b64 [$1], {$3, $4}; } // $0",
-        "=r,l,r,l,l,~{memory}",
-        (address, mask.to(tl.int32), vector[0], vector[1]),
-    )
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.v2.b64 [$1], {$3, $4}; } // $0"
+    ptx.asm(code, "=r,l,r,l,l,~{memory}", (address, mask.to(tl.int32), vector[0], vector[1]))
 
 
 @triton.jit
 def read_words(address: tl.tensor) -> tl.tuple:
     """Four 32-bit words of shared memory."""
-    return ptx.asm(
-        "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
-        "=r,=r,=r,=r,r,~{memory}",
-        (address,),
-        (tl.int32, tl.int32, tl.int32, tl.int32),
-    )
+    code: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return ptx.asm(code, "=r,=r,=r,=r,r,~{memory}", (address,), (tl.int32, tl.int32, tl.int32, tl.int32))
 
 
 @triton.jit
 def write_words(address: tl.tensor, words: tl.tuple) -> None:
     """The same four words from every lane."""
-    ptx.asm(
-        "st.shared.v4.b32 [$1], {$2, $3, $4, $5}; // $0",
-        "=r,r,r,r,r,r,~{memory}",
-        (address, words[0], words[1], words[2], words[3]),
-    )
+    code: tl.constexpr = "st.shared.v4.b32 [$1], {$2, $3, $4, $5}; // $0"
+    ptx.asm(code, "=r,r,r,r,r,r,~{memory}", (address, words[0], words[1], words[2], words[3]))
 
 
 @triton.jit

@@ -137,7 +137,7 @@ def announce(warp: Warp, computed: tl.tensor) -> None:
 
 @triton.jit
 def tell_progress(warp: Warp, computed: tl.tensor, summed: tl.tensor) -> None:
-    """After the announcement. Only one warp may be at it, or an older count could overwrite a newer."""
+    """Send the counts, after `announce`. Only one warp may do so, or an older count could overwrite a newer."""
     _tell_all(warp, COMPUTED, _stamped(warp, tl.where(ptx.lane() < MAX_RANKS, computed, summed)), 2)
 
 

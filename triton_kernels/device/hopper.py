@@ -19,7 +19,6 @@ _tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 _tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 _reinterpret = getattr(Memory, "reinterpret", None) or Memory._reinterpret
 
-
 specialize = gl.warp_specialize
 
 
@@ -108,9 +107,8 @@ def await_reads(pending: tl.constexpr) -> None:
 @triton.jit
 def zeros(rows: tl.constexpr, columns: tl.constexpr, depth: tl.constexpr) -> tl.tensor:
     """An accumulator, for steps of this depth."""
-    return gl.full(
-        [rows, columns], 0.0, tl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth // 4])
-    )
+    layout: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth // 4])
+    return gl.full([rows, columns], 0.0, tl.float32, layout)
 
 
 @triton.jit

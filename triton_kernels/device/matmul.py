@@ -105,12 +105,7 @@ def _next_stage(stage: tl.tensor, parity: tl.tensor, config: tl.constexpr) -> tu
 
 @triton.jit
 def _load_step(
-    job: _Job,
-    stage: tl.tensor,
-    block: tl.tensor,
-    column: tl.tensor,
-    step: tl.tensor,
-    config: tl.constexpr,
+    job: _Job, stage: tl.tensor, block: tl.tensor, column: tl.tensor, step: tl.tensor, config: tl.constexpr
 ) -> None:
     ring = job.ring
     hopper.expect(ring.filled, stage, (1 + config.panels) * config.m * config.k * config.left.primitive_bitwidth // 8)
@@ -167,9 +162,8 @@ def _load(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
                     arrived = (index // block_steps + 1) * block_steps
             elif hooks.await_rows is not None:  # noqa: SIM102 - decided at compile time, unlike the test inside
                 if index >= arrived:
-                    arrived = (
-                        hooks.await_rows(warp, job.params, block, (index + 1) * step_bytes - 1, hooks) // step_bytes
-                    )
+                    last_byte = (index + 1) * step_bytes - 1
+                    arrived = hooks.await_rows(warp, job.params, block, last_byte, hooks) // step_bytes
             hopper.wait(ring.emptied, stage, parity)
             if index == start:
                 copies.write_words(ring.notes + 16 * stage, (block, column, stop - start, share))
@@ -272,10 +266,8 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
     block, column, steps, share = copies.read_words(ring.notes)
     while steps > 0:
         row = block * config.m + half * (config.m // 2)
-        places, total = (
-            _places(job, results, row, column, config),
-            hopper.zeros(config.m // 2, config.panels * config.m, config.k),
-        )
+        places = _places(job, results, row, column, config)
+        total = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
         for index in range(steps):
             hopper.wait(ring.filled, stage, parity)
             total = _step(ring, stage, total, half, config)
@@ -296,9 +288,8 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
             is_whole = share < 0
             if share >= 0:
                 counters = (job.call.state + SHARES_DONE).to(tl.pointer_type(tl.int32))
-                panels, is_whole = epilogue.join_shares(
-                    panels, results.scratch[0], counters, share, job.sizes.shares, half
-                )
+                scratch, shares = results.scratch[0], job.sizes.shares
+                panels, is_whole = epilogue.join_shares(panels, scratch, counters, share, shares, half)
             if is_whole:
                 _store(job, results, stage, panels, row, places, half, config)
         used, last_block, last_tile = stage, block, share + job.sizes.whole

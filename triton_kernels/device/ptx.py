@@ -35,18 +35,14 @@ def warp() -> tl.tensor:
 @triton.jit
 def from_lane(address: tl.tensor, source: tl.tensor) -> tl.tensor:
     """The 64 bits that lane `source` holds."""
-    return asm(
-        """{
+    code: tl.constexpr = """{
         .reg .b32 low, high;
         mov.b64 {low, high}, $1;
         shfl.sync.idx.b32 low, low, $2, 31, -1;
         shfl.sync.idx.b32 high, high, $2, 31, -1;
         mov.b64 $0, {low, high};
-        }""",
-        "=l,l,r",
-        (address, source),
-        tl.int64,
-    )
+        }"""
+    return asm(code, "=l,l,r", (address, source), tl.int64)
 
 
 @triton.jit
@@ -60,8 +56,7 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor, record
     both devices, so only there does an acquire pair with its release. The flags are in this device's memory, so
     polling does not load the link.
     """
-    return asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p, late;
         .reg .b64 seen, ahead, start, waited, lost;
         ld.acquire.sys.global.b64 seen, [$1];
@@ -87,18 +82,15 @@ def spin_until(flags: tl.tensor, least: tl.tensor, timeout_ns: tl.tensor, record
         DONE:
         bar.warp.sync -1;
         mov.b64 $0, seen;
-        }""",
-        "=l,l,l,l,l,r,~{memory}",
-        (flags, least, timeout_ns, record, MAX_RANKS + lane() % MAX_RANKS),
-        tl.int64,
-    )
+        }"""
+    operands = (flags, least, timeout_ns, record, MAX_RANKS + lane() % MAX_RANKS)
+    return asm(code, "=l,l,l,l,l,r,~{memory}", operands, tl.int64)
 
 
 @triton.jit
 def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
     """One look of `spin_until`: whether every lane's flag has reached `least`."""
-    reached = asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         .reg .b64 seen;
         ld.acquire.sys.global.b64 seen, [$1];
@@ -107,19 +99,15 @@ def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
         vote.sync.all.pred p, p, -1;
         bar.warp.sync -1;
         selp.b32 $0, 1, 0, p;
-        }""",
-        "=r,l,l,~{memory}",
-        (flags, least),
-    )
-    return reached != 0
+        }"""
+    return asm(code, "=r,l,l,~{memory}", (flags, least)) != 0
 
 
 @triton.jit
-def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.tensor) -> None:
-    """Leave `code` in the host's words, whose address is at `record`, and kill the context: no result can be read."""
+def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.tensor) -> None:
+    """Leave `fault` in the host's words, whose address is at `record`, and kill the context: no result can be read."""
     # A quarter of a second lets the host print the cause first: NCCL's watchdog aborts a process whose context is dead.
-    asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         .reg .b64 word, start;
         mov.b32 $0, 0;
@@ -138,10 +126,8 @@ def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.t
         @p bra PAUSE;
         trap;
         FINE:
-        }""",
-        "=&r,r,l,r,l,~{memory}",
-        (failed.to(tl.int32), record, lane, code.to(tl.int64)),
-    )
+        }"""
+    asm(code, "=&r,r,l,r,l,~{memory}", (failed.to(tl.int32), record, lane, fault.to(tl.int64)))
 
 
 @triton.jit
@@ -150,58 +136,45 @@ def release(flags: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
     It is a plain store because PCIe peers need not support atomics.
     """
-    asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         bar.warp.sync -1;
         setp.ne.b32 p, $3, 0;
         @p st.release.sys.global.b64 [$1], $2;
-        } // $0""",
-        "=r,l,l,r,~{memory}",
-        (flags, value, mask.to(tl.int32)),
-    )
+        } // $0"""
+    asm(code, "=r,l,l,r,~{memory}", (flags, value, mask.to(tl.int32)))
 
 
 @triton.jit
 def echo(sent: tl.tensor, flags: tl.tensor, value: tl.tensor, mask: tl.tensor, awaited: tl.constexpr) -> None:
     """Repeat in `flags` what was just released to `sent`. If it is `awaited`, only once it can be read from there."""
     read: tl.constexpr = "@p ld.relaxed.sys.global.b64 word, [$1];" if awaited else ""
-    asm(
-        """{
+    code: tl.constexpr = f"""{{
         .reg .pred p;
         .reg .b64 word;
         setp.ne.b32 p, $4, 0;
         mov.b64 word, $3;
-        """
-        + read
-        + """
+        {read}
         @p st.relaxed.sys.global.b64 [$2], word;
-        } // $0""",
-        "=r,l,l,l,r,~{memory}",
-        (sent, flags, value, mask.to(tl.int32)),
-    )
+        }} // $0"""
+    asm(code, "=r,l,l,l,r,~{memory}", (sent, flags, value, mask.to(tl.int32)))
 
 
 @triton.jit
 def add(counter: tl.tensor, amount: tl.tensor, semantics: tl.constexpr) -> tl.tensor:
     """Add to a 32-bit counter once for the warp, and tell every lane what it held. All users are on this device."""
-    return asm(
-        """{
+    code: tl.constexpr = f"""{{
         .reg .pred p;
         .reg .b32 lane, old;
         mov.u32 lane, %laneid;
         setp.eq.u32 p, lane, 0;
         mov.b32 old, 0;
         bar.warp.sync -1;
-        @p atom."""
-        + semantics
-        + """.gpu.global.add.u32 old, [$1], $2;
+        @p atom.{semantics}.gpu.global.add.u32 old, [$1], $2;
         bar.warp.sync -1;
         shfl.sync.idx.b32 $0, old, 0, 31, -1;
-        }""",
-        "=r,l,r,~{memory}",
-        (counter, amount),
-    )
+        }}"""
+    return asm(code, "=r,l,r,~{memory}", (counter, amount))
 
 
 @triton.jit
@@ -210,26 +183,20 @@ def count(counter: tl.tensor, scope: tl.constexpr) -> None:
 
     `scope` is "gpu" for a kernel to read them, and "sys" for the copy engine, which is no thread of the GPU.
     """
-    asm(
-        """{
+    code: tl.constexpr = f"""{{
         .reg .pred p;
         mov.u32 $0, %laneid;
         setp.eq.u32 p, $0, 0;
         bar.warp.sync -1;
-        @p red.release."""
-        + scope
-        + """.global.add.u32 [$1], 1;
-        }""",
-        "=&r,l,~{memory}",
-        (counter,),
-    )
+        @p red.release.{scope}.global.add.u32 [$1], 1;
+        }}"""
+    asm(code, "=&r,l,~{memory}", (counter,))
 
 
 @triton.jit
 def tally(word: tl.tensor, amount: tl.tensor) -> None:
     """Add every lane's amount to a word that only the host reads."""
-    asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         .reg .b64 total;
         mov.u32 $0, %laneid;
@@ -237,10 +204,8 @@ def tally(word: tl.tensor, amount: tl.tensor) -> None:
         redux.sync.add.u32 $0, $2, -1;
         cvt.u64.u32 total, $0;
         @p red.relaxed.gpu.global.add.u64 [$1], total;
-        }""",
-        "=&r,l,r,~{memory}",
-        (word, amount),
-    )
+        }"""
+    asm(code, "=&r,l,r,~{memory}", (word, amount))
 
 
 @triton.jit
@@ -252,14 +217,11 @@ def await_counts(counters: tl.tensor, counts: tl.tensor, last: tl.tensor, scope:
 
     No deadline is needed: copies wait for no peer, and the warps have one, whose trap ends the kernel.
     """
-    return asm(
-        """{
+    code: tl.constexpr = f"""{{
         .reg .pred p;
         .reg .b32 seen;
         SPIN:
-        ld.acquire."""
-        + scope
-        + """.global.b32 seen, [$1];
+        ld.acquire.{scope}.global.b32 seen, [$1];
         setp.lt.s32 p, seen, $2;
         vote.sync.ballot.b32 seen, p, -1;
         brev.b32 seen, seen;
@@ -270,10 +232,8 @@ def await_counts(counters: tl.tensor, counts: tl.tensor, last: tl.tensor, scope:
         bra.uni SPIN;
         DONE:
         bar.warp.sync -1;
-        }""",
-        "=&r,l,r,r,~{memory}",
-        (counters, counts, last),
-    )
+        }}"""
+    return asm(code, "=&r,l,r,r,~{memory}", (counters, counts, last))
 
 
 @triton.jit
@@ -282,8 +242,7 @@ def await_either(counters: tl.tensor, counts: tl.tensor, waits: tl.tensor) -> tu
 
     If it `waits`, it looks again until one does. Warps of this kernel raise the counters, as for `await_counts`.
     """
-    return asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         .reg .b32 seen, short;
         SPIN:
@@ -304,11 +263,8 @@ def await_either(counters: tl.tensor, counts: tl.tensor, waits: tl.tensor) -> tu
         shl.b32 short, short, 16;
         clz.b32 seen, short;
         min.u32 $1, seen, 16;
-        }""",
-        "=&r,=&r,l,r,r,~{memory}",
-        (counters, counts, waits.to(tl.int32)),
-        (tl.int32, tl.int32),
-    )
+        }"""
+    return asm(code, "=&r,=&r,l,r,r,~{memory}", (counters, counts, waits.to(tl.int32)), (tl.int32, tl.int32))
 
 
 @triton.jit
@@ -317,33 +273,26 @@ def store_pair(addresses: tl.tensor, mask: tl.tensor, low: tl.tensor, high: tl.t
 
     That is enough for words that carry their own flags, since they publish no other memory.
     """
-    asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         mov.b32 $0, 0;
         setp.ne.b32 p, $2, 0;
         @p st.relaxed.sys.global.v2.b64 [$1], {$3, $4};
-        }""",
-        "=&r,l,r,l,l,~{memory}",
-        (addresses, mask.to(tl.int32), low, high),
-    )
+        }"""
+    asm(code, "=&r,l,r,l,l,~{memory}", (addresses, mask.to(tl.int32), low, high))
 
 
 @triton.jit
 def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The counterpart of `store_pair`. It is never served from L1, so polling sees a peer's store."""
-    return asm(
-        """{
+    code: tl.constexpr = """{
         .reg .pred p;
         mov.b64 $0, $4;
         mov.b64 $1, $4;
         setp.ne.b32 p, $3, 0;
         @p ld.relaxed.sys.global.v2.b64 {$0, $1}, [$2];
-        }""",
-        "=&l,=&l,l,r,l,~{memory}",
-        (addresses, mask.to(tl.int32), other),
-        (tl.int64, tl.int64),
-    )
+        }"""
+    return asm(code, "=&l,=&l,l,r,l,~{memory}", (addresses, mask.to(tl.int32), other), (tl.int64, tl.int64))
 
 
 @triton.jit

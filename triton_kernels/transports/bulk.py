@@ -68,10 +68,7 @@ def add_up(
                 total += factor * terms[peer][index]
             totals += (total,)  # type: ignore[assignment]
         if params.divisor != 1:
-            averages = ()
-            for index in tl.static_range(len(totals)):
-                averages += (reduced(totals[index], params.divisor),)  # type: ignore[assignment]
-            totals = averages
+            totals = [reduced(each, params.divisor) for each in totals]  # type: ignore[assignment,var-annotated]
         vector, own = copies.as_vector(totals, hooks.dtype), row * ranks + warp.call.rank
         copies.store_vector(ptx.from_lane(piece.target, own) + offset, offset < piece.size, vector)
         if in_slot_too:

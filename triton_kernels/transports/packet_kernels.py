@@ -91,10 +91,8 @@ def _swap(
 ) -> tl.tuple:
     """Send `words[r]` to each rank `r` as its packets `index`, and return what each has sent."""
     ranks: tl.constexpr = len(words)
-    offsets, tag = (
-        (index // RUN).to(tl.int64) * (2 * ranks * RUN_BYTES) + index % RUN * 16,
-        slots.tag.to(tl.int64) << 32,
-    )
+    offsets = (index // RUN).to(tl.int64) * (2 * ranks * RUN_BYTES) + index % RUN * 16
+    tag = slots.tag.to(tl.int64) << 32
     for distance in tl.static_range(1, ranks):
         sent = words[(rank + distance) % ranks]
         low, high = tag | (sent & 0xFFFFFFFF), tag | (sent >> 32 & 0xFFFFFFFF)
@@ -212,7 +210,7 @@ def exchange_packets(
     A gather's `out` and a scatter's `source` have `ranks` rows for each row of the other. A piece is `span` words long.
     In two shots it has such a part for each rank, which sums that part for all. A norm needs a row to be one piece.
     """
-    addresses, halves = (), ()
+    addresses = ()
     for peer in tl.static_range(ranks):
         addresses += (tl.load(state + SLOTS + peer),)  # type: ignore[assignment]
     # Each program adds one, and the first as much more as makes the call add 2**32. So the counter's high half counts
@@ -220,8 +218,7 @@ def exchange_packets(
     rest = (1 << 32) - tl.num_programs(0).to(tl.int64)
     ticket = tl.atomic_add(state + TICKETS, tl.where(tl.program_id(0) == 0, rest, 0) + 1, sem="relaxed")
     piece = ticket.to(tl.int32) + tl.where(ticket.to(tl.int32) < 0, tl.num_programs(0), 0)
-    for peer in tl.static_range(ranks):
-        halves += (addresses[peer] + (ticket >> 32 & 1) * (ranks * RUN_BYTES),)  # type: ignore[assignment]
+    halves = [address + (ticket >> 32 & 1) * (ranks * RUN_BYTES) for address in addresses]  # type: ignore[var-annotated]
     slots = Slots(state, halves, signature + _PRESENT, timeout_ns)
     ptx.await_previous_kernel(hopper)
     ptx.start_next_kernel(hopper)
@@ -241,10 +238,10 @@ def exchange_packets(
 
     if way == TWO_SHOT:
         total = _summed(_swap(slots, 2 * piece * span + lanes, mask, sent, rank, mirrored), divisor, dtype)
-        result = _swap(slots, (2 * piece + 1) * span + lanes, mask, _repeated(total, ranks), rank, mirrored)
+        result = _swap(slots, (2 * piece + 1) * span + lanes, mask, (total,) * ranks, rank, mirrored)
     else:
         if way != SCATTER:
-            sent = _repeated(sent[0], ranks)  # type: ignore[misc]
+            sent = sent * ranks
         received = _swap(slots, row * words + columns, mask & (columns < words), sent, rank, mirrored)
         result = received if way == GATHER else (_summed(received, divisor, dtype),)
 
@@ -256,14 +253,6 @@ def exchange_packets(
             result, scaled = _add_and_normalize(result, residuals, weights, words, epsilon, dtype)
             _store_parts(normed + start, columns, mask, words, span, scaled)
         _store_parts(out + start, columns, mask, words, span, result)
-
-
-@triton.jit
-def _repeated(words: tl.tensor, count: tl.constexpr) -> tl.tuple:
-    copies = ()
-    for _ in tl.static_range(count):
-        copies += (words,)  # type: ignore[assignment]
-    return copies
 
 
 @triton.jit

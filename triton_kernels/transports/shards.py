@@ -87,10 +87,8 @@ def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -
     o, peer = segment // params.ranks, segment % params.ranks
     source = flags.slot_of(warp, peer) + (row + (o - segment) * params.inner).to(tl.int64) * params.pitch + start
     used = (lane < hooks.lanes) & (o < params.outer) & (peer != warp.call.rank)
-    target, size = (
-        params.gathered + row.to(tl.int64) * params.pitch + start,
-        tl.minimum(params.pitch - start, hooks.width),
-    )
+    target = params.gathered + row.to(tl.int64) * params.pitch + start
+    size = tl.minimum(params.pitch - start, hooks.width)
     return Piece(source, target, used, used, size, index, block * _PARTS + (across >> params.part_shift))
 
 
@@ -156,7 +154,7 @@ class Shards(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Params:
-    """Without its addresses. Bands are counted from the end, so that the last one is a whole wave."""
+    """The params, with zeros for addresses. Bands are counted from the end, so that the last one is a whole wave."""
     outer, ranks, inner, pitch = shards
     block, (lanes, width) = tuning.block_rows(chip), tuning.shard_buffer(chip)
     blocks, first = ceil_div(shards.m, block), ceil_div(rank * inner, block)
@@ -186,7 +184,7 @@ def in_bulk(chip: Chip, call: Call, shards: Shards, shard: int, gathered: int, b
 def by_engine(
     chip: Chip, call: Call, shards: Shards, shard: int, gathered: int, band: int
 ) -> tuple[Transport, Transport]:
-    """What must run before the `copies`, and what follows them."""
+    """The transport that stages the shard before the `engine_copies`, and the one that waits for their rows."""
     params = _params(chip, shards, call.rank, band, False)._replace(shard=shard, gathered=gathered)
     offer = _hooks(chip, "offer_shard", prepare=_stage, move=_meet, ends_call=False)
     follow = _hooks(chip, "follow_engine", await_rows=_await_engine)

@@ -1,5 +1,7 @@
 """Stand-ins for the functions of `device/copies.py`. An address in shared memory is an offset into the program's."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,16 +23,20 @@ def set_up(barrier: tl.tensor, hopper: bool) -> None:
     program.current.shared[number(barrier)] = 0
 
 
+def _used(addresses: tl.tensor, mask: tl.tensor) -> list[tuple[int, int]]:
+    """The number and the address of each lane that is not masked."""
+    return list(itertools.compress(enumerate(by_lane(addresses)), by_lane(mask)))
+
+
 def _rows(
     buffer: tl.tensor, width: int, addresses: tl.tensor, size: tl.tensor, mask: tl.tensor
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each row of the buffer that is in use, and the memory that its lane names."""
     start, length = number(buffer), number(size)
-    for lane, (address, used) in enumerate(zip(by_lane(addresses), by_lane(mask), strict=True)):
-        if used:
-            if address % _VECTOR or length % _VECTOR or not 0 < length <= width:
-                raise AssertionError(f"a bulk copy cannot move {length} bytes at {address:#x}")
-            yield program.current.shared[start + lane * width :][:length], memory(address, length)
+    for lane, address in _used(addresses, mask):
+        if address % _VECTOR or length % _VECTOR or not 0 < length <= width:
+            raise AssertionError(f"a bulk copy cannot move {length} bytes at {address:#x}")
+        yield program.current.shared[start + lane * width :][:length], memory(address, length)
 
 
 def fetch(
@@ -59,13 +65,8 @@ def await_fetch(barrier: tl.tensor, fetched: tl.tensor, hopper: bool) -> None:
 
 
 def put(buffer: tl.tensor, width: int, targets: tl.tensor, size: tl.tensor, mask: tl.tensor, hopper: bool) -> None:
-    rows = [(row.copy(), target) for row, target in _rows(buffer, width, targets, size, mask)]
-
-    def write() -> None:
-        for data, target in rows:
-            target[:] = data
-
-    program.current.warp.writes.append(write)
+    for row, target in _rows(buffer, width, targets, size, mask):
+        program.current.warp.writes.append(functools.partial(np.copyto, target, row.copy()))
 
 
 def complete_stores(hopper: bool) -> None:
@@ -75,18 +76,16 @@ def complete_stores(hopper: bool) -> None:
 
 def load_vector(address: tl.tensor, mask: tl.tensor) -> np.ndarray:
     vectors = np.zeros((LANES, _VECTOR), np.uint8)
-    for lane, (source, used) in enumerate(zip(by_lane(address), by_lane(mask), strict=True)):
-        if used:
-            vectors[lane] = memory(source, _VECTOR)
+    for lane, source in _used(address, mask):
+        vectors[lane] = memory(source, _VECTOR)
     return vectors
 
 
 def store_vector(address: tl.tensor, mask: tl.tensor, vector: np.ndarray | tuple[tl.tensor, tl.tensor]) -> None:
     if not isinstance(vector, np.ndarray):
         vector = np.stack([by_lane(word) for word in vector], 1).view(np.uint8)
-    for lane, (target, used) in enumerate(zip(by_lane(address), by_lane(mask), strict=True)):
-        if used:
-            memory(target, _VECTOR)[:] = vector[lane]
+    for lane, target in _used(address, mask):
+        memory(target, _VECTOR)[:] = vector[lane]
 
 
 def _words(address: tl.tensor) -> np.ndarray:

@@ -26,9 +26,6 @@ class Barrier:
     parity: int = 0
     bytes_due: int = 0
 
-    def has_ended(self, parity: int) -> bool:
-        return self.parity != parity
-
     def update(self, arrivals: int = 0, bytes_due: int = 0) -> None:
         self.arrived += arrivals
         self.bytes_due += bytes_due
@@ -52,7 +49,8 @@ def expect(barriers: list[Barrier], index: tl.tensor, size: int) -> None:
 
 
 def wait(barriers: list[Barrier], index: tl.tensor, parity: tl.tensor) -> None:
-    program.current.wait(functools.partial(barriers[number(index)].has_ended, number(parity)))
+    barrier, phase = barriers[number(index)], number(parity)
+    program.current.wait(lambda: barrier.parity != phase)
 
 
 class Block(NamedTuple):

@@ -18,20 +18,8 @@ def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b
 
 
-_ARITHMETIC: dict[str, Any] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "floordiv": _quotient,
-    "mod": np.fmod,
-}
-_COMPARISONS: dict[str, Any] = {
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-}
+_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": _quotient, "mod": np.fmod}
+_COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
 _DTYPES = {np.dtype(np.int32): tl.int32, np.dtype(np.int64): tl.int64, np.dtype(np.bool_): tl.int1}
 
 
@@ -54,7 +42,7 @@ def _operand(x: Any) -> Any:
     return np.int32(x) if type(x) is int and abs(x) < 1 << 31 else None
 
 
-def _quick(operation: Callable[..., np.ndarray], general: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+def _quick(operation: Any, general: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     def apply(self: tl.tensor, other: Any, **keywords: Any) -> tl.tensor:
         if (a := _operand(self)) is None or (b := _operand(other)) is None:
             return general(self, other, **keywords)

@@ -65,12 +65,12 @@ class Program:
             time.sleep(0.0005)
 
     def run(self, roles: Sequence[Callable[[], None]]) -> None:
-        def play(warp: Warp, role: Callable[[], None]) -> None:
+        def play(warp: Warp) -> None:
             warp.baton.acquire()
             try:
                 if self._failure is None:
                     with np.errstate(all="ignore"):
-                        role()
+                        roles[warp.number]()
                     self.end_warp()
             except BaseException as error:
                 self._failure = self._failure or error
@@ -84,9 +84,7 @@ class Program:
                 self.warp.baton.release()
 
         first, self._warps = self.warp, [Warp(number) for number in range(len(roles))]
-        threads = [
-            threading.Thread(target=play, args=pair, daemon=True) for pair in zip(self._warps, roles, strict=True)
-        ]
+        threads = [threading.Thread(target=play, args=(warp,), daemon=True) for warp in self._warps]
         for thread in threads:
             thread.start()
         self._pick().baton.release()

@@ -46,9 +46,9 @@ def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
     return tensor(bool((_acquire(flags) - array(least) >= 0).all()), tl.int1)
 
 
-def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, code: tl.tensor) -> None:
-    where, ranks, codes = np.broadcast_arrays(array(failed), array(lane), array(code))
-    for rank, each in zip(ranks[where], codes[where], strict=True):
+def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.tensor) -> None:
+    where, ranks, faults = np.broadcast_arrays(array(failed), array(lane), array(fault))
+    for rank, each in zip(ranks[where], faults[where], strict=True):
         ctypes.c_int64.from_address(number(tl.load(record)) + 8 * int(rank)).value = int(each)
     if where.any():
         raise TrapError
@@ -103,10 +103,8 @@ def store_pair(addresses: tl.tensor, mask: tl.tensor, low: tl.tensor, high: tl.t
 
 def load_pair(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     words = addresses.to(tl.pointer_type(tl.int64))
-    low, high = (
-        tl.where(mask, tl.atomic_or(at, 0, mask, sem="acquire", scope="sys"), other) for at in (words, words + 1)
-    )
-    return low, high
+    low, high = (tl.atomic_or(at, 0, mask, sem="acquire", scope="sys") for at in (words, words + 1))
+    return tl.where(mask, low, other), tl.where(mask, high, other)
 
 
 def pause(like: tl.tensor) -> tl.tensor:
