@@ -13,7 +13,7 @@ from tests.support.programs import assert_equal, calls_of, randn
 from tests.support.ranks import device
 from tpbackend import ops
 from tpbackend.triton_kernels import launch
-from tpbackend.triton_kernels.fused import contraction
+from tpbackend.triton_kernels.fused import gather
 from tpbackend.triton_kernels.launch import steps, tuning
 
 FORMS = ("G.T @ W", "W @ G")
@@ -42,12 +42,13 @@ def run_contraction(form, shape, dtype, layout="plain", transport=BULK, seed=0):
     whole = torch.cat(shards, 1).flatten(0, 1)
     shapes = [{"G @ W": (k, n), "G.T @ W": (len(whole), n), "W @ G": (n, len(whole))}[form] for n in widths]
     weights = [_laid_out(_operand(rank, 1 + i, *each, dtype=dtype), layout) for i, each in enumerate(shapes)]
-    with without_replays(), mock.patch.object(contraction, "plan", side_effect=contraction.plan) as plan:
+    with without_replays(), mock.patch.object(gather, "plan", side_effect=gather.plan) as plan:
         *products, gathered = call(_laid_out(shards[rank], layout), weights, form, transport)
     assert all(result.is_contiguous() for result in (*products, gathered))
     assert torch.equal(gathered, whole)
     assert_equal(products, [product(form, whole, weight).to(dtype) for weight in weights], TOLERANCE[dtype])
-    return plan.call_count and len(plan.call_args.args[-1])
+    matmul = plan.call_count and plan.call_args.args[-1]
+    return len(matmul.results) if matmul and matmul.contracts_rows else 0
 
 
 def _run_all(shapes, dtype, transport, layouts=("plain",)):

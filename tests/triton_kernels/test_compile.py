@@ -10,7 +10,8 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 from tpbackend.triton_kernels.device.state import Call
-from tpbackend.triton_kernels.fused import contraction, gather, replicate, scatter
+from tpbackend.triton_kernels.fused import gather, replicate, scatter
+from tpbackend.triton_kernels.fused.matmul import Matmul
 from tpbackend.triton_kernels.fused.product import Product
 from tpbackend.triton_kernels.launch import Chip, Launch, steps, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
@@ -52,10 +53,12 @@ def planned(
     ):
         if operator == "gather":
             biased = epilogue if epilogue.addend is None else epilogue._replace(addend=epilogue.addend[:1])
-            return gather.plan(chip, call, tile, 1, shard, whole, weights, [biased] * count, [out] * count)
+            matmul = Matmul(tile, [whole], weights, [out] * count, [biased] * count, scratch=torch.empty(4))
+            return gather.plan(chip, call, 1, shard, whole, matmul if count else None)
         if operator in ("G.T @ W", "W @ G"):
-            arguments = ([whole] * count, operator == "W @ G", whole, [_matrix(WIDTH, dtype)] * count)
-            return contraction.plan(chip, call, tile, 1, shard, *arguments)
+            matmul = Matmul(tile, [whole], [whole] * count, [_matrix(WIDTH, dtype)] * count, [epilogue] * count)
+            matmul = matmul._replace(contracts_rows=True, result_transposed=operator == "W @ G")
+            return gather.plan(chip, call, 1, shard, whole, matmul)
         if operator == "scatter" and by_engine:
             return scatter.plan_push(chip, call, scattered, product, out, out[:rows])
         if operator == "scatter":

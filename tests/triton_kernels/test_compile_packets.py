@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from tests.triton_kernels.test_compile import A100, B200, H100, name
+from tests.triton_kernels.test_compile import A100, B200, CALL, H100, name
 from tpbackend.triton_kernels.transports import packets
 from tpbackend.triton_kernels.transports.packets import Exchange
 
 
 def _built(chip, exchange, normalizes=False, dtype=torch.bfloat16):
-    first = (torch.zeros(8, dtype=torch.int64), 0, 0, 0, 0, 0, 1e-5, 1, 10**12)
-    return packets.outline(chip, exchange, dtype, normalizes).after(first, (1, False)).compile(chip.capability)
+    rows, norm = torch.empty(0, dtype=dtype), (0, 0, 0, 1e-5) if normalizes else ()
+    return packets.exchanging(chip, CALL._replace(rank=1), exchange, rows, rows, norm).compile(chip.capability)
 
 
 @pytest.mark.versions

@@ -11,7 +11,6 @@ from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message
 from ..triton_kernels.fused import gather
-from ..triton_kernels.fused.contraction import all_gather_contract
 from ..triton_kernels.launch.operands import MAX_OPERANDS
 from ..triton_kernels.launch.products import Epilogue, epilogue_of, multiply
 from .declaration import FusedOp, Results, Settings
@@ -98,7 +97,7 @@ class AllGatherMatmul(FusedOp):
         taken = [weight.T if weight_first else weight for weight in takewhile(torch.numel, weights[:MAX_OPERANDS])]
         # An uneven split can leave this rank an empty weight, but its peers still need its rows.
         operands = taken or [shard.new_zeros(shard.shape[0] * ranks * shard.shape[1], 1)]
-        gathered, products = transfer.launch(need, all_gather_contract, shard, operands, weight_first)
+        gathered, products = transfer.launch(need, gather.all_gather_contract, shard, operands, weight_first)
         return self._results(gathered, products[: len(taken)])
 
     @classmethod

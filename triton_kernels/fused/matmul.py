@@ -1,152 +1,75 @@
 """The launch of the one matmul beside a transport, in each of the forms that the operators need."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from ..device.epilogue import Extras
 from ..device.matmul import Config, Sizes, matmul
 from ..device.state import Call
 from ..device.tiles import Order, in_sequence
-from ..launch import TRITON_DTYPES, Aligned, Build, Chip, Launch, ceil_div, describe, operands, tuning
+from ..launch import TRITON_DTYPES, Build, Chip, Launch, ceil_div, describe, operands, tuning
 from ..launch.operands import three
-from ..launch.products import Epilogue, Terms
+from ..launch.products import Epilogue
 from ..launch.tuning import Tile
 from ..transports import Transport
 
-_NO_EXTRAS = (Extras((), (), (), ()), ())
 
+class Matmul(NamedTuple):
+    """`results[i] = lefts[0] @ weights[i]` for up to three weights, unless the last three fields say otherwise."""
 
-def _launch(
-    chip: Chip,
-    tile: Tile,
-    call: Call,
-    transport: Transport,
-    lefts: Sequence[Any],
-    weights: Sequence[torch.Tensor],
-    results: Sequence[torch.Tensor],
-    order: Order,
-    sizes: Sizes,
-    extras: tuple[Extras, tuple[Any, ...]] = _NO_EXTRAS,
-    kept: torch.Tensor | None = None,
-    scratch: torch.Tensor | None = None,
-    *,
-    sums_terms: bool = False,
-    contracts_rows: bool = False,
-    result_transposed: bool = False,
-    promoted: bool = False,
-) -> Launch:
-    rights, right_transposed = operands.describe_weights(weights, tile.k, tile.m)
-    chunk = tile.k * weights[0].itemsize // results[0].itemsize
-    block = (chunk, tile.m // 2) if result_transposed else (tile.m // 2, chunk)
-    stored = [
-        *three([describe(result, *block) for result in results]),
-        None if kept is None else describe(kept, *block),
-    ]
-    dtypes = [TRITON_DTYPES[matrix.dtype] for matrix in (lefts[0].base, weights[0], results[0])]
-    layout = (sums_terms, contracts_rows, right_transposed, result_transposed)
-    config = Config(tile.m, tile.panels, tile.k, tile.stages, chunk, *dtypes, *layout, promoted)  # type: ignore[call-arg,arg-type]
-    items = sizes.whole + (order.blocks * sizes.columns - sizes.whole) * sizes.shares
-    return Launch(
-        matmul,
-        min(chip.multiprocessors, max(items, ceil_div(transport.pieces, 2))),
-        (
-            *three(lefts),
-            *three(rights),
-            *stored,
-            scratch,
-            extras[0],
-            transport.call_info(call),
-            transport.params,
-            order,
-            sizes,
-        ),
-        (config, transport.hooks),
-        Build(num_warps=4, num_stages=1, maxnreg=168, launch_pdl=transport.hooks.move is not None),
-        (len(weights), kept is None, scratch is None, *extras[1]),
-    )
+    tile: Tile
+    lefts: Sequence[torch.Tensor]  # with aligned rows
+    weights: Sequence[torch.Tensor]
+    results: Sequence[torch.Tensor]
+    epilogues: Sequence[Epilogue]  # one for each result
+    kept: torch.Tensor | None = None  # gets a copy of a lone result
+    scratch: torch.Tensor | None = None  # room for a tile of float32 for each share of a last wave
+    sums_terms: bool = False  # the one result is `sum(lefts[i] @ weights[i])`, in one accumulator
+    contracts_rows: bool = False  # `results[i] = lefts[0].T @ weights[i]`
+    result_transposed: bool = False
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple([weight.shape[1] for weight in self.weights])
 
-def _extras(epilogues: Sequence[Epilogue], m: int, widths: Sequence[int]) -> tuple[Extras, tuple[Any, ...]]:
-    """With the dtypes in them. Only a lone product may have a whole matrix for its addend."""
-    whole, addend_dtype = (), None
-    if (addend := epilogues[0].addend) is not None and len(addend) > 1:
-        addend = operands.aligned((addend if addend.itemsize in (2, 4) else addend.float()).expand(m, widths[0]))
-        whole = Aligned(
-            addend, m, operands.row_vectors(widths[0], addend.dtype), addend.stride(0) * addend.itemsize // 16
-        )  # type: ignore[assignment]
-        epilogues, addend_dtype = [epilogues[0]._replace(addend=None)], addend.dtype
-    (row_scales, column_scales, biases), dtypes = operands.describe_epilogues(epilogues, m, widths)
-    return Extras(row_scales, column_scales, biases, whole), (*dtypes, addend_dtype)
+    def _tiles(self, chip: Chip, order: Order) -> tuple[Order, Sizes]:
+        """The order and the number of the tiles, given the `order` in which the transport moves rows."""
+        tile, (m, k), widths = self.tile, self.lefts[0].shape, self.widths
+        if self.sums_terms:
+            second_from, third_from, steps = operands.block_ends(tuple(map(len, self.weights)), tile.k)
+            columns = ceil_div(widths[0], tile.n * order.abreast) * order.abreast
+            return order, Sizes(columns, steps, second_from, third_from, order.blocks * columns, 1)
+        (second_from, third_from, _), columns = operands.block_ends(widths, tile.m), tile.columns(widths)
+        if self.contracts_rows:  # the steps of each tile follow the transport, and the tiles need not
+            order = in_sequence(ceil_div(k, tile.m), 0, tuning.BAND_ROWS // tile.m)
+            steps = ceil_div(m, tile.m) * tile.m // tile.k
+            return order, Sizes(columns, steps, second_from, third_from, order.blocks * columns, 1)
+        whole, shares, *_ = tuning.schedule(chip, tile, m, widths, k)
+        return order, Sizes(columns, ceil_div(k, tile.k), second_from, third_from, whole, shares)
 
+    def beside(self, chip: Chip, call: Call, transport: Transport) -> Launch:
+        """One kernel that runs both."""
+        tile, left, weight, result = self.tile, self.lefts[0], self.weights[0], self.results[0]
+        chunk = tile.k * weight.itemsize // result.itemsize
+        left_block = (tile.k, tile.m) if self.contracts_rows else (tile.m, tile.k)
+        result_block = (chunk, tile.m // 2) if self.result_transposed else (tile.m // 2, chunk)
+        lefts = [describe(each, *left_block) for each in self.lefts]
+        rights, right_transposed = operands.describe_weights(self.weights, tile.k, tile.m)
+        results = [describe(each, *result_block) for each in self.results]
+        kept = None if self.kept is None else describe(self.kept, *result_block)
+        extras = operands.describe_epilogues(self.epilogues, len(result), [each.shape[1] for each in self.results])
+        order, sizes = self._tiles(chip, transport.params.order)  # type: ignore[attr-defined]
+        matrices = (*three(lefts), *three(rights), *three(results), kept, self.scratch, extras)
+        arguments = (*matrices, transport.call_info(call), transport.params, order, sizes)
 
-def side_by_side(
-    chip: Chip,
-    tile: Tile,
-    call: Call,
-    transport: Transport,
-    gathered: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    epilogues: Sequence[Epilogue],
-    products: Sequence[torch.Tensor],
-    scratch: torch.Tensor,
-) -> Launch:
-    """`gathered @ weight` for each weight. `scratch` has room for a tile of float32 for each share of a last wave."""
-    (m, k), widths = gathered.shape, tuple([weight.shape[1] for weight in weights])
-    whole, shares, *_ = tuning.schedule(chip, tile, m, widths, k)
-    second_from, third_from, _ = operands.block_ends(widths, tile.m)
-    sizes = Sizes(tile.columns(widths), ceil_div(k, tile.k), second_from, third_from, whole, shares)
-    left, order = describe(gathered, tile.m, tile.k), transport.params.order  # type: ignore[attr-defined]
-    return _launch(
-        *(chip, tile, call, transport, [left], weights, products, order, sizes, _extras(epilogues, m, widths)),
-        scratch=scratch,
-        promoted=operands.is_promoted(gathered.dtype, epilogues[0]),
-    )
+        dtypes = [TRITON_DTYPES[matrix.dtype] for matrix in (left, weight, result)]
+        layout = (self.sums_terms, self.contracts_rows, right_transposed, self.result_transposed)
+        promoted = operands.is_promoted(left.dtype, self.epilogues[0])
+        config = Config(tile.m, tile.panels, tile.k, tile.stages, chunk, *dtypes, *layout, promoted)  # type: ignore[call-arg,arg-type]
+        variant = (len(rights), kept is None, self.scratch is None, *operands.dtypes_in(extras))
 
-
-def over_rows(
-    chip: Chip,
-    tile: Tile,
-    call: Call,
-    transport: Transport,
-    gathered: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    products: Sequence[torch.Tensor],
-    transposed: bool,
-) -> Launch:
-    """`gathered.T @ weight` for each weight, or the transposes of those."""
-    (m, k), widths = gathered.shape, tuple([weight.shape[1] for weight in weights])
-    order, columns = in_sequence(ceil_div(k, tile.m), 0, tuning.BAND_ROWS // tile.m), tile.columns(widths)
-    steps = ceil_div(m, tile.m) * tile.m // tile.k
-    second_from, third_from, _ = operands.block_ends(widths, tile.m)
-    sizes = Sizes(columns, steps, second_from, third_from, order.blocks * columns, 1)
-    left = describe(gathered, tile.k, tile.m)
-    return _launch(
-        *(chip, tile, call, transport, [left], weights, products, order, sizes),
-        contracts_rows=True,
-        result_transposed=transposed,
-    )
-
-
-def summed(
-    chip: Chip,
-    tile: Tile,
-    call: Call,
-    transport: Transport,
-    terms: Terms,
-    epilogue: Epilogue,
-    product: torch.Tensor,
-    kept: torch.Tensor | None,
-) -> Launch:
-    """`sum(a @ b)` over up to three terms, in one accumulator."""
-    (m, n), weights, order = product.shape, [b for _, b in terms], transport.params.order  # type: ignore[attr-defined]
-    second_from, third_from, steps = operands.block_ends(tuple([weight.shape[0] for weight in weights]), tile.k)
-    columns = ceil_div(n, tile.n * order.abreast) * order.abreast
-    sizes = Sizes(columns, steps, second_from, third_from, order.blocks * columns, 1)
-    lefts = [describe(operands.aligned(a), tile.m, tile.k) for a, _ in terms]
-    return _launch(
-        *(chip, tile, call, transport, lefts, weights, [product], order, sizes, _extras([epilogue], m, [n]), kept),
-        sums_terms=True,
-        promoted=operands.is_promoted(terms[0][0].dtype, epilogue),
-    )
+        items = sizes.whole + (order.blocks * sizes.columns - sizes.whole) * sizes.shares
+        programs = min(chip.multiprocessors, max(items, ceil_div(transport.pieces, 2)))
+        build = Build(num_warps=4, launch_pdl=transport.hooks.move is not None, maxnreg=168)
+        return Launch(matmul, programs, arguments, (config, transport.hooks), build, variant)

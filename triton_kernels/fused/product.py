@@ -12,7 +12,7 @@ from ..launch.steps import Keep, Multiply, Step
 from ..launch.tuning import Tile
 from ..transports import engine, partials
 from ..transports.partials import Partials
-from . import matmul
+from .matmul import Matmul
 
 
 class Product(NamedTuple):
@@ -60,6 +60,10 @@ class Product(NamedTuple):
         (a, b), promoted = self.terms[0], operands.is_promoted(self.terms[0][0].dtype, self.epilogue)
         return tuning.choose_tile(chip, a.itemsize, a.shape[0], (b.shape[1],), promoted, 0, transfer)
 
+    def by_kernel(self, tile: Tile, out: torch.Tensor) -> Matmul:
+        lefts, weights = [operands.aligned(a) for a, _ in self.terms], [b for _, b in self.terms]
+        return Matmul(tile, lefts, weights, [out], [self.epilogue], self.kept, sums_terms=True)
+
     def by_library(self, out: torch.Tensor) -> list[Step]:
         product = Multiply(self.terms, self.epilogue, out)
         return [product] if self.kept is None else [product, Keep(self.kept, out)]
@@ -67,7 +71,7 @@ class Product(NamedTuple):
 
 def as_matrix(memory: torch.Tensor, m: int, n: int, dtype: torch.dtype) -> torch.Tensor:
     """These bytes as a product, with padded rows."""
-    return memory.view(dtype).as_strided((m, n), (operands.row_vectors(n, dtype) * 16 // dtype.itemsize, 1))
+    return memory.view(dtype).as_strided((m, n), (operands.row_bytes(n, dtype) // dtype.itemsize, 1))
 
 
 def pulled(chip: Chip, call: Call, sizes: Partials, product: Product, out: torch.Tensor) -> list[Step]:
@@ -80,4 +84,4 @@ def pulled(chip: Chip, call: Call, sizes: Partials, product: Product, out: torch
     product = product.fitted()
     tile = product.tile(chip, tuning.transfer_share(sizes.received, product.itemsize, product.depth))
     transport = partials.in_bulk(chip, call.rank, sizes, tile.panels, out, parts_apart)
-    return [matmul.summed(chip, tile, call, transport, product.terms, product.epilogue, partial, product.kept)]
+    return [product.by_kernel(tile, partial).beside(chip, call, transport)]

@@ -31,14 +31,13 @@ class Problem(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return operands.row_vectors(self.n, self.dtype) * 16
+        return operands.row_bytes(self.n, self.dtype)
 
     def slice_rows(self) -> int:
         """A large product goes through the workspace some rows at a time."""
         most, step = int(self.most_bytes or tuning.SLICE_BYTES), 128 * self.ranks
-        count = (
-            1 if self.m * self.row_bytes <= most else ceil_div(self.m, max(most // self.row_bytes // step, 1) * step)
-        )
+        tallest = max(most // self.row_bytes // step, 1) * step
+        count = 1 if self.m * self.row_bytes <= most else ceil_div(self.m, tallest)
         return min(ceil_div(self.m, count * step) * step, self.m)
 
     def requirements(self, chip: Chip) -> Need:

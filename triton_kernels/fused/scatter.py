@@ -19,7 +19,6 @@ from ..launch.steps import Await, Branch, Copy, Multiply, Step, run_call
 from ..launch.tuning import Tile
 from ..transports import engine, partials
 from ..transports.partials import Partials
-from . import matmul
 from .product import Product, pulled
 
 _LONG_TRANSFER = 16 << 20  # bytes that take PCIe as long as the host takes for a call that it cannot replay
@@ -38,16 +37,12 @@ class Problem(NamedTuple):
     most_bytes: float | None = None  # of a slice, if the user has set a bound
 
     @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return self.outer, self.ranks, self.inner, self.n
-
-    @property
     def m(self) -> int:
         return self.outer * self.ranks * self.inner
 
     @property
-    def vectors(self) -> int:
-        return operands.row_vectors(self.n, self.dtype)
+    def row_bytes(self) -> int:
+        return operands.row_bytes(self.n, self.dtype)
 
     def slices(self) -> list["Problem"]:
         """A large product goes through the workspace some columns at a time."""
@@ -59,7 +54,7 @@ class Problem(NamedTuple):
 
     def requirements(self, chip: Chip) -> Need:
         m, n = self.m, (widest := self.slices()[0]).n
-        return Need(m * widest.vectors * 16, partials.counters_needed(chip, m, n), max(m, n))
+        return Need(m * widest.row_bytes, partials.counters_needed(chip, m, n), max(m, n))
 
     def partials(self, way: str) -> Partials:
         return Partials(way, self.ranks, self.m, self.inner, self.n, self.dtype, self.average)
@@ -71,8 +66,7 @@ def plan_pull(chip: Chip, call: Call, problem: Problem, product: Product, out: t
 
 def _sends(call: Call, problem: Problem, partial: torch.Tensor, row: int, stop: int) -> Iterator[Step]:
     """Copy these rows of the product to this rank's part of their owners' slots."""
-    outer, ranks, inner, *_ = problem
-    row_bytes = problem.vectors * 16
+    (outer, ranks, inner, *_), row_bytes = problem, problem.row_bytes
     while row < stop:
         segment, within = divmod(row, inner)
         count = min(inner - within, stop - row)
@@ -96,7 +90,7 @@ def _push_tiles(
     # A stream's wait has no deadline, so the matmul that it waits for must itself have no peer left to wait for.
     yield engine.await_slots(chip, call)
     yield Branch.FORK
-    yield matmul.summed(chip, tile, call, counting, product.terms, product.epilogue, partial, product.kept)
+    yield product.by_kernel(tile, partial).beside(chip, call, counting)
     counts = [min(band, blocks - position) * columns for position in range(0, blocks, band)]
     due = tuning.signalled(call.fast_link, product.itemsize, product.depth, len(counts))
     for since, until in itertools.pairwise([*due, len(counts)]):
@@ -153,7 +147,7 @@ def plan_push(
 def _reduce(
     chip: Chip, call: Call, problem: Problem, product: Product, out: torch.Tensor, independent: list[Multiply]
 ) -> None:
-    message_bytes = problem.inner * problem.vectors * 16
+    message_bytes = problem.inner * problem.row_bytes
     if message_bytes >= call.engine_bytes:
         partial = operands.empty_matrix(problem.m, problem.n, out)
         is_long = message_bytes * problem.outer * (problem.ranks - 1) >= _LONG_TRANSFER

@@ -47,7 +47,6 @@ class Chip(NamedTuple):
 # Three programs, so that the interpreter exercises the loops and counters of a grid.
 INTERPRETER = Chip(capability=0, multiprocessors=3, shared_bytes=1 << 30)
 
-
 _confined: dict[torch.device, int] = {}
 
 
@@ -70,9 +69,9 @@ class Build(NamedTuple):
     """Triton's options for a kernel."""
 
     num_warps: int
-    num_stages: int
-    maxnreg: int | None
-    launch_pdl: bool  # may start while the previous kernel runs
+    launch_pdl: bool = False  # may start while the previous kernel runs
+    maxnreg: int | None = None
+    num_stages: int = 1
 
 
 class Launch(NamedTuple):
@@ -83,27 +82,20 @@ class Launch(NamedTuple):
     build: Build
     variant: tuple[Any, ...] = ()  # whatever else the arguments' types depend on
 
-    def after(self, arguments: tuple[Any, ...], constants: tuple[Any, ...] = ()) -> "Launch":
-        """The same launch, with these arguments and constants before its own."""
-        arguments, constants = arguments + self.arguments, constants + self.constants
-        return Launch(self.kernel, self.programs, arguments, constants, self.build, self.variant)
-
     def compile(self, capability: int) -> CompiledKernel:
         """Build the kernel, which needs no GPU. Sizes are never specialised, so new ones compile nothing."""
         signature: dict[str, Any] = {}
         constants, aligned = {}, list[tuple[int, ...]]()
-        for index, (parameter, value) in enumerate(
-            zip(self.kernel.params, self.arguments + self.constants, strict=True)
-        ):
+        values = self.arguments + self.constants
+        for index, (parameter, value) in enumerate(zip(self.kernel.params, values, strict=True)):
             if value is None or index >= len(self.arguments):
                 signature[parameter.name] = "constexpr"
                 constants[parameter.name] = value
             else:
                 signature[parameter.name] = _type_of(value, self.kernel.fn.__annotations__[parameter.name])
                 aligned += [(index, *path) for path in _aligned(value)]
-        source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(
-            self.kernel, signature, constants, {path: [["tt.divisibility", 16]] for path in aligned}
-        )
+        hints = {path: [["tt.divisibility", 16]] for path in aligned}
+        source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(self.kernel, signature, constants, hints)
         return triton.compile(source, GPUTarget("cuda", capability, 32), self.build._asdict())
 
 

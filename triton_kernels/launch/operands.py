@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from . import ceil_div, describe
+from ..device.epilogue import Extras
+from . import Aligned, ceil_div, describe
 from .products import Epilogue
 
 T = TypeVar("T")
@@ -18,9 +19,9 @@ Vectors = tuple[tuple[torch.Tensor, int, int], ...]  # for each product: a vecto
 MAX_OPERANDS = 3
 
 
-def row_vectors(columns: int, dtype: torch.dtype) -> int:
-    """The length of a padded row, in 16-byte vectors."""
-    return ceil_div(columns * dtype.itemsize, 16)
+def row_bytes(columns: int, dtype: torch.dtype) -> int:
+    """The length of a row, padded to whole 16-byte vectors."""
+    return ceil_div(columns * dtype.itemsize, 16) * 16
 
 
 def empty_matrix(rows: int, columns: int, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -80,17 +81,20 @@ def _vectors(matrices: Sequence[torch.Tensor | None], lengths: Sequence[int], di
     )
 
 
-def describe_epilogues(
-    epilogues: Sequence[Epilogue], m: int, widths: Sequence[int]
-) -> tuple[tuple[Vectors, ...], tuple[Any, ...]]:
-    """The row scales, column scales and biases of the kernel's `Extras`, and their dtypes. Addends must be one row."""
-    _, row_scales, column_scales, biases, _ = zip(*epilogues, strict=True)
-    vectors = (
-        _vectors(row_scales, [m] * len(widths), 0),
-        _vectors(column_scales, widths, 1),
-        _vectors(biases, widths, 1),
-    )
-    return vectors, tuple([each and each[0][0].dtype for each in vectors])
+def describe_epilogues(epilogues: Sequence[Epilogue], m: int, widths: Sequence[int]) -> Extras:
+    """Only a lone product may have a whole matrix for its addend."""
+    _, row_scales, column_scales, addends, _ = zip(*epilogues, strict=True)
+    scales = _vectors(row_scales, [m] * len(widths), 0), _vectors(column_scales, widths, 1)
+    if (addend := addends[0]) is None or len(addend) <= 1:
+        return Extras(*scales, _vectors(addends, widths, 1), ())
+    addend = aligned((addend if addend.itemsize in (2, 4) else addend.float()).expand(m, widths[0]))
+    vectors, pitch = row_bytes(widths[0], addend.dtype) // 16, addend.stride(0) * addend.itemsize // 16
+    return Extras(*scales, (), Aligned(addend, m, vectors, pitch))
+
+
+def dtypes_in(extras: Extras) -> list[torch.dtype | None]:
+    *vectors, addend = extras
+    return [*(each[0][0].dtype if each else None for each in vectors), addend.matrix.dtype if addend else None]
 
 
 def is_promoted(dtype: torch.dtype, epilogue: Epilogue) -> bool:

@@ -90,11 +90,7 @@ def _load(launch: Launch, device: torch.device) -> CompiledKernel:
 
 
 def _run_on_gpu(
-    steps: Sequence[Step],
-    device: torch.device,
-    stream: int,
-    side: driver.SideStream,
-    spare: int = 0,
+    steps: Sequence[Step], device: torch.device, stream: int, side: driver.SideStream, spare: int = 0
 ) -> None:
     # Load every kernel before any starts: a load can wait for a kernel that is spinning.
     kernels = iter([_load(step, device) for step in steps if type(step) is Launch])

@@ -65,7 +65,7 @@ def buffer(chip: Chip) -> tuple[int, int]:
 
 
 def shard_buffer(chip: Chip) -> tuple[int, int]:
-    """A gather's is half as large, so the first tile's rows queue behind fewer bytes, and has longer bulk copies."""
+    """A gather's buffer has longer rows, and is half as large, so the first tile's rows queue behind fewer bytes."""
     rows, width = buffer(chip)
     return (rows // 4, 2 * width) if chip.hopper else (rows, width)
 

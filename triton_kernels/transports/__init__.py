@@ -77,8 +77,7 @@ class Transport(NamedTuple):
     def alone(self, chip: Chip, call: Call) -> Launch:
         """A kernel that runs the transport with no matmul."""
         programs = min(_WARPS_ALONE * chip.multiprocessors if chip.capability else chip.multiprocessors, self.pieces)
-        build = Build(num_warps=1, num_stages=1, maxnreg=None, launch_pdl=False)
-        return Launch(transport_alone, programs, (self.call_info(call), self.params), (self.hooks,), build)
+        return Launch(transport_alone, programs, (self.call_info(call), self.params), (self.hooks,), Build(num_warps=1))
 
 
 _WARPS_ALONE = 8  # on each SM

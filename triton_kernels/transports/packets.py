@@ -1,6 +1,5 @@
 """The launchers of the low-latency collectives, and of the residual add and RMSNorm that may follow an all-reduce."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -84,19 +83,18 @@ def _block(lanes: int, per_thread: int) -> tuple[int, int]:
     return block, min(max(block // (32 * per_thread), 1), 16)
 
 
-@functools.lru_cache(maxsize=4096)
-def outline(chip: Chip, exchange: Exchange, dtype: torch.dtype, normalizes: bool) -> Launch:
-    """The launch, with only its last arguments."""
+def exchanging(
+    chip: Chip, call: Call, exchange: Exchange, source: torch.Tensor, out: torch.Tensor, norm: tuple[float, ...] = ()
+) -> Launch:
+    """To fuse a `norm`, give the addresses of its residual, its weight and its result, and then its epsilon."""
     way, ranks, rows, words, average = exchange
-    span, chunks = exchange.cut(whole_rows=normalizes)
+    span, chunks = exchange.cut(whole_rows=bool(norm))
     block, warps = _block(span, per_thread=1)
-    return Launch(
-        exchange_packets,
-        rows * chunks,
-        (words, span, chunks, ranks if average else 1),
-        (way, ranks, block, None if way == GATHER.value else TRITON_DTYPES[dtype], normalizes, chip.hopper),
-        Build(warps, 1, None, launch_pdl=chip.hopper),
-    )
+    memory = (call.state, source.data_ptr(), out.data_ptr(), *(norm or (0, 0, 0, 0.0)))
+    arguments = (*memory, call.signature, call.timeout_ns, words, span, chunks, ranks if average else 1)
+    dtype = None if way == GATHER.value else TRITON_DTYPES[source.dtype]
+    constants = (call.rank, call.mirrored, way, ranks, block, dtype, bool(norm), chip.hopper)
+    return Launch(exchange_packets, rows * chunks, arguments, constants, Build(warps, launch_pdl=chip.hopper))
 
 
 def _in_words(tensor: torch.Tensor) -> torch.Tensor:
@@ -104,20 +102,10 @@ def _in_words(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if aligned else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _launch(
-    call: Call, exchange: Exchange, source: torch.Tensor, out: torch.Tensor, norm: tuple[int, int, int, float] | None
-) -> None:
-    device = call.state.device
-    launch = outline(chip_of(device), exchange, source.dtype, norm is not None)
-    first = (call.state, source.data_ptr(), out.data_ptr(), *(norm or (0, 0, 0, 0.0)))
-    launch = launch.after((*first, call.signature, call.timeout_ns), (call.rank, call.mirrored))
-    steps.run([launch], device, call.stream)
-
-
 def swap(call: Call, exchange: Exchange, source: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """The collective's result, in this shape. Nothing may be empty."""
-    out = source.new_empty(shape)
-    _launch(call, exchange, _in_words(source), out, None)
+    out, source = source.new_empty(shape), _in_words(source)
+    steps.run([exchanging(chip_of(out.device), call, exchange, source, out)], out.device, call.stream)
     return out
 
 
@@ -127,16 +115,14 @@ def reduce_and_normalize(call: Call, exchange: Exchange, source: torch.Tensor, n
         return normalize(swap(call, exchange, source, source.shape), norm, call.stream)
     source, residual, weight = _in_words(source), _in_words(norm.residual), _in_words(norm.weight)
     hidden, normed = torch.empty_like(source), torch.empty_like(source)
-    _launch(call, exchange, source, hidden, (residual.data_ptr(), weight.data_ptr(), normed.data_ptr(), norm.epsilon))
+    fused = (residual.data_ptr(), weight.data_ptr(), normed.data_ptr(), norm.epsilon)
+    steps.run([exchanging(chip_of(source.device), call, exchange, source, hidden, fused)], source.device, call.stream)
     return [hidden, normed]
 
 
 def normalizing(addresses: list[int], epsilon: float, rows: int, words: int, dtype: torch.dtype) -> Launch:
     block, warps = _block(words, per_thread=4)
-    arguments = (*addresses, epsilon, words)
-    return Launch(
-        add_and_normalize, rows, arguments, (block, TRITON_DTYPES[dtype]), Build(warps, 1, None, launch_pdl=False)
-    )
+    return Launch(add_and_normalize, rows, (*addresses, epsilon, words), (block, TRITON_DTYPES[dtype]), Build(warps))
 
 
 def normalize(total: torch.Tensor, norm: Norm, stream: int) -> list[torch.Tensor]:

@@ -23,7 +23,7 @@ from ..device import copies, flags, ptx, tiles
 from ..device.flags import Warp
 from ..device.state import ARRIVED, COMPUTED, COPIES_CLAIMED, FIRST_CLAIMED, SUMMED, SUMS_CLAIMED
 from ..device.tiles import Order
-from ..launch import TRITON_DTYPES, Chip, ceil_div, tuning
+from ..launch import TRITON_DTYPES, Chip, ceil_div, operands, tuning
 from . import Hooks, Transport, bulk
 from .bulk import Piece
 
@@ -109,10 +109,8 @@ def _own_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr)
     stop, first_block = start + params.inner, tl.cdiv(start, hooks.block)
     later = tl.cdiv(stop, hooks.block) - first_block
     block = tl.where(nth < later, first_block + nth, start // hooks.block)
-    stop = tl.where(
-        nth < later, tl.minimum(stop, (block + 1) * hooks.block), tl.minimum(stop, first_block * hooks.block)
-    )
-    stop = tl.where(nth <= later, stop, 0)
+    block_end, head_end = tl.minimum(stop, (block + 1) * hooks.block), tl.minimum(stop, first_block * hooks.block)
+    stop = tl.where(nth <= later, tl.where(nth < later, block_end, head_end), 0)
     first = tl.maximum(start, block * hooks.block)
     return _sum_of(warp, params, place, block, first, stop, 1, o * params.inner - start, hooks)
 
@@ -143,9 +141,8 @@ def _dealt_rows(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexp
     place = _place(params, index, params.strips, hooks)
     top = place.position * hooks.block
     first = top + (warp.call.rank + hooks.ranks - top % hooks.ranks) % hooks.ranks
-    return _sum_of(
-        warp, params, place, place.position, first, tl.minimum(top + hooks.block, params.m), hooks.ranks, 0, hooks
-    )
+    stop = tl.minimum(top + hooks.block, params.m)
+    return _sum_of(warp, params, place, place.position, first, stop, hooks.ranks, 0, hooks)
 
 
 @triton.jit
@@ -185,7 +182,7 @@ def _add_up_for_all(warp: Warp, params: Params, piece: Piece, buffer: tl.tensor,
 
 @triton.jit
 def _tell_progress(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
-    """Until there is no more. Half the lanes watch the next counters of tiles, and half those of sums."""
+    """Send the peers all progress, to the end. Half the lanes watch counters of tiles, and half those of sums."""
     units, of_sums = params.order.blocks * params.columns, ptx.lane() // _BATCHES
     each = tl.where(of_sums == 1, params.strips * (hooks.dtype.primitive_bitwidth // 16), params.order.abreast)
     batches = tl.cdiv(units, params.batch)
@@ -198,9 +195,8 @@ def _tell_progress(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
         computed, summed = computed + more_computed, summed + more_summed
         all_told = (tl.maximum(more_computed, more_summed) < _BATCHES) | (tl.minimum(computed, summed) == batches)
         if all_told:
-            flags.tell_progress(
-                warp, tl.minimum(computed * params.batch, units), tl.minimum(summed * params.batch, units)
-            )
+            computed_units = tl.minimum(computed * params.batch, units)
+            flags.tell_progress(warp, computed_units, tl.minimum(summed * params.batch, units))
 
 
 @triton.jit
@@ -253,10 +249,6 @@ class Partials(NamedTuple):
     average: bool
 
     @property
-    def pitch(self) -> int:
-        return ceil_div(self.n * self.dtype.itemsize, 16) * 16
-
-    @property
     def received(self) -> float:
         """Bytes from the peers, for each element of the product."""
         shares = {"scatter": 1, "two_shots": 2}.get(self.way, self.ranks)
@@ -270,7 +262,7 @@ def counters_needed(chip: Chip, m: int, n: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _outline(chip: Chip, partials: Partials, rank: int, panels: int) -> Transport:
-    """Without the params's addresses. With no `panels`, the product is there before the transport starts."""
+    """The transport, with zeros for addresses. With no `panels`, the product is there before it starts."""
     way, ranks, m, inner, n, dtype, average = partials
     block, (lanes, width) = tuning.block_rows(chip), tuning.buffer(chip)
     blocks, columns, band = ceil_div(m, block), ceil_div(n, 2 * block), tuning.BAND_ROWS // block
@@ -286,7 +278,7 @@ def _outline(chip: Chip, partials: Partials, rank: int, panels: int) -> Transpor
     batch, units = max(chip.multiprocessors // _BATCHES.value, 1), blocks * columns
     computed = 0 if panels or way == "sum_pushed" else units
     sizes = (columns, positions, pulled_band, strips, ceil_div(rows, lanes), batch, computed)
-    params = Params(0, 0, 0, partials.pitch, m, outer, inner, ranks if average else 1, *sizes, order)
+    params = Params(0, 0, 0, operands.row_bytes(n, dtype), m, outer, inner, ranks if average else 1, *sizes, order)
     hooks = Hooks(
         way,
         chip.hopper,
