@@ -184,13 +184,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.batch < 1 or (arguments.tokens or 1024) % (8 * arguments.batch):
         parser.error("--tokens must be a multiple of 8 times --batch")
-    running.start(arguments.rig, __spec__.name)
+    running.start(arguments.rig)
     run = on_cpu(arguments) if arguments.rig == "cpu" else on_gpu(arguments)
     if dist.get_rank() == 0:
         name = f"block-{arguments.rig}-{arguments.model}-batch{arguments.batch}.json"
         results.save(arguments.out / name, {"rig": arguments.rig, "batch": arguments.batch, **run})
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=512, help="tokens in each sequence's cache")
     parser.add_argument("--profile", action="store_true", help="show when each kernel starts and ends")
     arguments = parser.parse_args()
-    running.start(arguments.rig, __spec__.name)
+    running.start(arguments.rig)
     model, rig = MODELS[arguments.model], copying_rig(arguments.rig, arguments.ranks)
     print(f"{arguments.rig} rig, {model.name}, microseconds a block or a kernel: {results.hardware()}")
     rows = []
@@ -124,7 +124,3 @@ def main() -> None:
     run = {"rig": arguments.rig, "model": model.name, "context": arguments.context, "hardware": results.hardware()}
     results.save(arguments.out / f"decode-{arguments.rig}-{model.name}.json", {**run, "rows": rows})
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -62,7 +62,7 @@ def problems(rig: Loopback) -> Iterator[tuple[str, Problem]]:
 
 def main() -> None:
     arguments = running.new_parser(__doc__, LOOPBACKS).parse_args()
-    running.start(arguments.rig, __name__)
+    running.start(arguments.rig)
     rig = Loopback(arguments.rig, arguments.ranks)
     print(f"{arguments.rig} rig, {rig.ranks} ranks, bf16: {results.hardware()}")
     print(f"{'microseconds':34}{'tpbackend':>11}{'no fusion':>11}{'matmul':>11}")

@@ -62,7 +62,7 @@ def _device(bench: sweep.Bench, rows: list[Row]) -> Rates:
 
 def main() -> None:
     arguments = sweep.new_parser(__doc__, 8192, running.FOLDER / "profile.json").parse_args()
-    bench = sweep.start(arguments, f"{__package__}.profile")
+    bench = sweep.start(arguments)
     points = sweep.shapes([LLAMA_8B], bench.group.size(), arguments.rig == "cpu", arguments.most)
     rows = sweep.sweep(bench, list(points), None)
     fitted = fit(rows, _device(bench, rows))
@@ -70,7 +70,3 @@ def main() -> None:
         profiles.save(fitted, f"{arguments.rig} rig, {bench.group.size()} ranks, {bench.hardware}", arguments.out)
         print(f"Wrote {arguments.out}. Give it to every rank, in TPBACKEND_PROFILE or as the option 'profile'.")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

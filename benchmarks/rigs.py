@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tpbackend.ops import replay
 from tpbackend.runtime import loopback, topology
 from tpbackend.runtime.groups import state_of
-from tpbackend.runtime.memory import Memory
 from tpbackend.runtime.sharing import gpu_sharing
+from tpbackend.runtime.workspace import Memory
 from tpbackend.triton_kernels.device.state import RECEIVED
 from tpbackend.triton_kernels.fused import replicate, scatter
 from tpbackend.triton_kernels.launch import driver, tuning

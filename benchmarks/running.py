@@ -24,13 +24,14 @@ def new_parser(description: str | None, rigs: Sequence[str], out: Path = FOLDER)
     return parser
 
 
-def start(rig: str, module: str) -> None:
-    """End the process unless the rig can run here. For the CPU rig, run the module again on two ranks."""
+def start(rig: str) -> None:
+    """End the process unless the rig can run here. For the CPU rig, run the command again on two ranks."""
+    command = ["-m", __package__, sys.argv[0].split()[-1], *sys.argv[1:]]
     if rig == "cpu" and "WORLD_SIZE" not in os.environ:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        sys.exit(subprocess.call([*torchrun, "-m", module, *sys.argv[1:]]))
+        sys.exit(subprocess.call([*torchrun, *command]))
     if rig == "real" and "WORLD_SIZE" not in os.environ:
-        sys.exit(f"Start the real rig with: torchrun --nproc-per-node 8 -m {module} real")
+        sys.exit(f"Start the real rig with: torchrun --nproc-per-node 8 {' '.join(command)}")
     if rig == "cpu":
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
         dist.init_process_group("gloo")

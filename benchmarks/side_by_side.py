@@ -12,6 +12,7 @@ import torch
 from tpbackend.runtime.workspace import Workspace
 from tpbackend.triton_kernels.device.state import MAX_RANKS, Call, Need, new_state
 from tpbackend.triton_kernels.fused import gather, replicate, scatter
+from tpbackend.triton_kernels.fused.product import Product
 from tpbackend.triton_kernels.launch import ceil_div, chip_of
 from tpbackend.triton_kernels.launch.products import Epilogue
 
@@ -50,17 +51,16 @@ def _operator(shape: Shape, ranks: int) -> _Operator:
         expected = [whole @ weight[:, : shape.widths[0]] for weight in weights]
         return _Operator(need, inputs, gathered, expected, lambda: whole @ weights[0])
 
-    scattered = scatter.Problem(1, ranks, m // ranks, n, DTYPE, False)
-    replicated = replicate.Problem(ranks, m, n, DTYPE, "sum")
+    launcher, problem = replicate.matmul_replicate, replicate.Problem(ranks, m, n, DTYPE, "sum")
+    if shape.kind == "scatter":
+        launcher, problem = scatter.matmul_reduce_scatter, scatter.Problem(1, ranks, m // ranks, n, DTYPE, False)
 
     def reduced(call: Call) -> torch.Tensor:
         terms = list(zip(inputs[call.rank].split(shape.depths, 1), weights[call.rank].split(shape.depths), strict=True))
-        if shape.kind == "scatter":
-            return scatter.matmul_reduce_scatter(call, scattered, terms, epilogue, False)[0]
-        return replicate.matmul_replicate(call, replicated, terms, epilogue, False)[0]
+        return launcher(call, problem, Product(terms, epilogue))
 
     total = sum((a @ b).float() for a, b in zip(inputs, weights, strict=True))
-    need = (scattered if shape.kind == "scatter" else replicated).requirements(chip_of(inputs[0].device))
+    need = problem.requirements(chip_of(inputs[0].device))
     expected = list(total.chunk(ranks)) if shape.kind == "scatter" else [total] * ranks
     return _Operator(need, inputs, reduced, expected, lambda: inputs[0] @ weights[0])
 
@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=100, help="of each shape, with skew; default: 100")
     arguments = parser.parse_args()
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # otherwise streams share queues, and a rank waits behind another
-    running.start("side by side", __spec__.name)
+    running.start("side by side")
     parts = partitions(arguments.ranks, SCALE_MULTIPROCESSORS)
     streams = [part.new_stream() for part in parts]
     parts[0].tell_libraries()
@@ -156,7 +156,3 @@ def main() -> None:
             print(f"{shape!s:34}{ours:>9.0f}{ours / matmul:>10.2f}", flush=True)
         run = {"rig": "side-by-side", "suite": name, "ranks": len(parts), "hardware": results.hardware(), "rows": rows}
         results.save(arguments.out / f"side-by-side-{name}.json", run)
-
-
-if __name__ == "__main__":
-    main()

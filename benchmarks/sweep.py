@@ -157,10 +157,10 @@ def new_parser(description: str | None, most: int, out: Path = running.FOLDER) -
     return parser
 
 
-def start(arguments: argparse.Namespace, module: str) -> Bench:
+def start(arguments: argparse.Namespace) -> Bench:
     if arguments.most < arguments.ranks or arguments.rounds < 1:
         sys.exit("--most must leave each rank a token, and --rounds must be positive.")
-    running.start(arguments.rig, module)
+    running.start(arguments.rig)
     return Bench(arguments.rig, arguments.ranks, arguments.rounds)
 
 
@@ -185,7 +185,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     models = [MODELS[name] for name in arguments.model]
-    bench = start(arguments, f"{__package__}.sweep")
+    bench = start(arguments)
     points = shapes(models, bench.group.size(), arguments.rig == "cpu", arguments.most)
     rows = sweep(bench, [shape for shape in points if arguments.only in str(shape)], profile and str(profile))
     if not rows:
@@ -198,7 +198,3 @@ def main() -> None:
         results.save(stem.with_suffix(".json"), {"rig": arguments.rig, "hardware": bench.hardware, "rows": rows})
         plot(stem.with_suffix(".png"), f"{results.rig_title(arguments.rig)}, {bench.hardware}", rows)
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -90,7 +90,7 @@ def main() -> None:
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if arguments.rig == "real" else arguments.ranks
     default = "balanced" if arguments.rig == "link" else "llama"
     suites = chosen_suites(arguments, ranks, default, scaled=arguments.rig == "scale")
-    running.start(arguments.rig, __spec__.name)
+    running.start(arguments.rig)
     rig = Real() if arguments.rig == "real" else Loopback(arguments.rig, ranks)
     hardware = results.hardware()
     if isinstance(rig, Real) and rig.shares_gpu:
@@ -113,7 +113,3 @@ def main() -> None:
             results.save(stem.with_suffix(".json"), run)
             results.plot(stem.with_suffix(".png"), f"{title}\n{hardware}", rows)
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rig", choices=("scale", "solo"), nargs="?", default="solo")
     arguments = parser.parse_args()
-    running.start(arguments.rig, __name__)
+    running.start(arguments.rig)
     shapes = suite("llama", 8, arguments.rig == "scale")
     rig, chip = Loopback(arguments.rig, 8), chip_of(torch.device("cuda", 0))
     tiles = {f"{tile.m}x{tile.n}": tile for tile in tuning.candidates(chip, DTYPE.itemsize)}

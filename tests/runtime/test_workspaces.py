@@ -14,7 +14,7 @@ from tests.support.programs import calls_of, compile_program, randn
 from tests.support.ranks import device
 from tpbackend.runtime import groups, shared_memory
 from tpbackend.runtime.faults import UnavailableError
-from tpbackend.runtime.memory import Memory
+from tpbackend.runtime.workspace import Memory
 
 KERNELS = [("cpu", "aten"), ("cpu", "triton"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
 

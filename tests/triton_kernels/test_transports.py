@@ -11,6 +11,7 @@ import triton.language as tl
 from tpbackend.triton_kernels.device import copies, interpreter, ptx, tiles
 from tpbackend.triton_kernels.device.state import DONE, MAILBOX_BYTES, READY, RECEIVED, Call, new_state
 from tpbackend.triton_kernels.fused import gather, replicate, scatter
+from tpbackend.triton_kernels.fused.product import Product
 from tpbackend.triton_kernels.launch import INTERPRETER, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
 from tpbackend.triton_kernels.transports import partials, shards
@@ -39,13 +40,13 @@ def _gather(call, weights=1):
 
 def _scatter(call):
     problem, terms = scatter.Problem(2, RANKS, 13, 72, torch.float32, False), [(torch.ones(78, 4), torch.ones(4, 72))]
-    return scatter.matmul_reduce_scatter(call, problem, terms, EPILOGUE, False)[0].eq(4 + 2).all()
+    return scatter.matmul_reduce_scatter(call, problem, Product(terms, EPILOGUE)).eq(4 + 2).all()
 
 
 def _all_reduce(call):
     problem, terms = replicate.Problem(RANKS, 39, 72, torch.float32, "sum"), [(torch.ones(39, 4), torch.ones(4, 72))]
     with mock.patch.object(replicate, "takes_two_shots", return_value=True):
-        (total,) = replicate.matmul_replicate(call, problem, terms, EPILOGUE, False, False)
+        total = replicate.matmul_replicate(call, problem, Product(terms, EPILOGUE))
     return total[RANK::RANKS].eq(4 + 2).all()
 
 

@@ -47,12 +47,8 @@ class Work(NamedTuple):
 def library_us(work: Work, rates: Rates) -> float:
     """The time of cuBLAS's matmuls, or of ATen's."""
     rate = rates.teraflops * 1e6 / SLOWNESS.get(work.itemsize, 1)
-    return sum(
-        _LAUNCH_US
-        + max(2 * work.rows * k * n / rate, (k * n + work.rows * (k + n)) * work.itemsize / rates.memory / 1e3)
-        for k in work.depths
-        for n in work.widths
-    )
+    sizes = [(2 * work.rows * k * n, k * n + work.rows * (k + n)) for k in work.depths for n in work.widths]
+    return sum(_LAUNCH_US + max(flops / rate, moved * work.itemsize / rates.memory / 1e3) for flops, moved in sizes)
 
 
 def kernel_us(work: Work, rates: Rates) -> float:
@@ -60,10 +56,8 @@ def kernel_us(work: Work, rates: Rates) -> float:
     chip, depth = Chip(90, rates.multiprocessors, 227 << 10), sum(work.depths)
     divided = depth if work.kind == "gather" else 0
     tile = tuning.choose_tile(chip, work.itemsize, work.rows, work.widths, False, divided)
-    largest, waves = (
-        tuning.candidates(chip, work.itemsize)[0],
-        tuning.schedule(chip, tile, work.rows, work.widths, divided).waves,
-    )
+    largest = tuning.candidates(chip, work.itemsize)[0]
+    waves = tuning.schedule(chip, tile, work.rows, work.widths, divided).waves
     wave = 2 * largest.m * largest.n * ceil_div(depth, tile.k) * tile.k * chip.multiprocessors
     return waves * tile.time * wave / (rates.teraflops * 1e6) * SLOWNESS.get(work.itemsize, 1)
 
@@ -77,10 +71,10 @@ def busy_us(work: Work, path: Path, gb_per_s: float, matmul_us: float) -> float:
     return max(transfer_us, matmul_us) + min(transfer_us, matmul_us) / work.ranks
 
 
-def path_times(work: Work, rates: Rates) -> dict[Path, float]:
+def path_times(work: Work, rates: Rates, paths: Collection[Path] = tuple(Path)) -> dict[Path, float]:
     times = {}
     for path in rates.paths:
-        if path is not Path.PACKETS or work.fits_packets:
+        if path in (*paths, Path.PLAIN) and (path is not Path.PACKETS or work.fits_packets):
             latency_us, gb_per_s = rates.line(work.kind, path, work.is_small)
             matmul_us = (kernel_us if path is Path.OVERLAPPED else library_us)(work, rates)
             times[path] = latency_us + busy_us(work, path, gb_per_s, matmul_us)
@@ -101,10 +95,7 @@ class Choice(NamedTuple):
 
 def choose_path(work: Work, rates: Rates, paths: Collection[Path] = tuple(Path)) -> Choice:
     """Among an operator's fused `paths`, and the plain one."""
-    times, common = (
-        {path: us for path, us in path_times(each, rates).items() if path in (*paths, Path.PLAIN)}
-        for each in (work, _narrow(work))
-    )
+    times, common = path_times(work, rates, paths), path_times(_narrow(work), rates, paths)
     if work.itemsize > 2:  # our matmul has no float32
         times.pop(Path.OVERLAPPED, None)
     if Path.OVERLAPPED in common:

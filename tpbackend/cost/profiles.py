@@ -9,13 +9,14 @@ from typing import Any
 from .rates import KINDS, PATHS, Rates
 
 FORMAT_VERSION = 1
+_OF_DEVICE = ("multiprocessors", "teraflops", "memory_gb_per_s")
 _FIELDS = ("small_latency_us", "small_gb_per_s", "large_latency_us", "large_gb_per_s")
 
 
 def save(rates: Rates, hardware: str, path: Path) -> None:
     lines = iter(rates.lines)
     paths = {kind: {each: dict(zip(_FIELDS, next(lines), strict=True)) for each in rates.paths} for kind in KINDS}
-    device = {"multiprocessors": rates.multiprocessors, "teraflops": rates.teraflops, "memory_gb_per_s": rates.memory}
+    device = dict(zip(_OF_DEVICE, (rates.multiprocessors, rates.teraflops, rates.memory), strict=True))
     profile = {"version": FORMAT_VERSION, "hardware": hardware, "device": rates.device, **device, "paths": paths}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(profile, indent=1) + "\n")
@@ -25,10 +26,8 @@ def load(path: str | os.PathLike[str]) -> Rates:
     try:
         return _parse(json.loads(Path(path).expanduser().read_bytes()))
     except json.JSONDecodeError as error:
-        cause = (
-            f"it is not JSON from line {error.lineno}, column {error.colno} on" if error.doc.strip() else "it is empty"
-        )
-        problem = f"{cause}; 'tpbackend bench profile' writes a whole one"
+        cause = f"not JSON from line {error.lineno}, column {error.colno} on" if error.doc.strip() else "empty"
+        problem = f"it is {cause}; 'tpbackend bench profile' writes a whole one"
     except (OSError, ValueError) as error:
         problem = str(error)
     raise ValueError(f"cannot use the profile {os.fspath(path)!r}: {problem}")
@@ -54,17 +53,7 @@ def _parse(profile: Any) -> Rates:
         raise ValueError(f"its version is {version!r}, and this tpbackend reads version {FORMAT_VERSION}")
     if (device := _field(profile, "device")) not in list(PATHS):
         raise ValueError(f"'device' must be 'cuda' or 'cpu', not {device!r}")
-    lines: Any = tuple(
-        tuple(_number(profile, "paths", kind, path, field) for field in _FIELDS)
-        for kind in KINDS
-        for path in PATHS[device]
-    )
-    multiprocessors = math.ceil(_number(profile, "multiprocessors"))
-    return Rates(
-        "by the profile",
-        device,
-        multiprocessors,
-        _number(profile, "teraflops"),
-        _number(profile, "memory_gb_per_s"),
-        lines,
-    )
+    rows = [("paths", kind, path) for kind in KINDS for path in PATHS[device]]
+    lines: Any = tuple(tuple(_number(profile, *keys, field) for field in _FIELDS) for keys in rows)
+    multiprocessors, teraflops, memory = (_number(profile, name) for name in _OF_DEVICE)
+    return Rates("by the profile", device, math.ceil(multiprocessors), teraflops, memory, lines)

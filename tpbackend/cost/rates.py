@@ -63,9 +63,8 @@ def _rates(name: str, device: str, chip: str, link: str, link_speed: float = 1.0
         for kind in KINDS
         for small_us, small_rate, large_us, large_rate in (paths[kind][path] for path in PATHS[device])
     )
-    return Rates(
-        name, device, figures["multiprocessors"], float(figures["teraflops"]), float(figures["memory_gb_per_s"]), lines
-    )
+    teraflops, memory = float(figures["teraflops"]), float(figures["memory_gb_per_s"])
+    return Rates(name, device, figures["multiprocessors"], teraflops, memory, lines)
 
 
 @functools.cache

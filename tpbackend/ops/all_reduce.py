@@ -66,14 +66,10 @@ class MatmulAllReduceNorm(MatmulAllReduce):
     def _normalized(self, total: torch.Tensor) -> Results:
         device, row_bytes = total.device, total.shape[1] * total.itemsize
         fits = total.numel() and row_bytes % packets.WORD == 0 and row_bytes <= packets.LONGEST_NORM
-        if (
-            fits
-            and self.settings.uses_triton(device)
-            and not (torch.version.hip or 0 < chip_of(device).capability < 80)
-        ):
-            return packets.normalize(
-                total, packets.Norm(self.residual, self.scale, self.epsilon), current_stream(device)
-            )
+        fits = fits and self.settings.uses_triton(device)
+        if fits and not (torch.version.hip or 0 < chip_of(device).capability < 80):
+            norm = packets.Norm(self.residual, self.scale, self.epsilon)
+            return packets.normalize(total, norm, current_stream(device))
         hidden = total.add_(self.residual)
         return [hidden, torch.rms_norm(hidden, hidden.shape[1:], self.scale, self.epsilon)]
 
@@ -81,11 +77,8 @@ class MatmulAllReduceNorm(MatmulAllReduce):
         return self._normalized(*super().plainly(send, apart=apart))
 
     def fused(self, transfer: Transfer) -> Results:
-        if (
-            transfer.on_cpu
-            or transfer.path is not Path.PACKETS
-            or self.exchange.words * packets.WORD > packets.LONGEST_NORM
-        ):
+        in_packets = transfer.path is Path.PACKETS and not transfer.on_cpu
+        if not in_packets or self.exchange.words * packets.WORD > packets.LONGEST_NORM:
             return self._normalized(*super().fused(transfer))
         operands = (self.exchange, multiply(*self.product()), packets.Norm(self.residual, self.scale, self.epsilon))
         return transfer.launch(self.exchange.requirements(), packets.reduce_and_normalize, *operands)

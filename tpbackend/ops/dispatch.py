@@ -139,7 +139,7 @@ def dispatch(op: FusedOp, group: Any = None) -> Results:
             state.fall_back(message, "workspace", str(reason))
             return None
 
-    results = state.run(message, planned.proposal, settings.call_id, timeout_s, op.plain, fused)
+    results = state.run((message, planned.proposal, settings.call_id, timeout_s), op.plain, fused)
     return op.rewritten() if results is None else results
 
 

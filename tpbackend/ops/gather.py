@@ -39,9 +39,8 @@ class AllGatherMatmul(FusedOp):
     deferred: str = ""  # the id of the `DeferAllGather` that stands where the program has its gather, if any does
 
     def _term(self, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return (
-            (weight, gathered) if self.form == "W @ G" else (gathered.T if self.form == "G.T @ W" else gathered, weight)
-        )
+        left = gathered.T if self.form == "G.T @ W" else gathered
+        return (weight, gathered) if self.form == "W @ G" else (left, weight)
 
     def _epilogue(self, index: int) -> Epilogue:
         return epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, index)
@@ -103,7 +102,6 @@ class AllGatherMatmul(FusedOp):
     @classmethod
     def join(cls, settings: Settings, message: Message, source: torch.Tensor) -> torch.Tensor:
         (outer, inner, k), layout = message.shape, message.layout
-        (gathered,) = dispatch(
-            cls(settings, permuted(source, layout).view(outer, inner, k), [], source.dtype, keep=True, layout=layout)
-        )
+        shard = permuted(source, layout).view(outer, inner, k)
+        (gathered,) = dispatch(cls(settings, shard, [], source.dtype, keep=True, layout=layout))
         return restored(gathered.view(outer, settings.ranks, inner, k).transpose(0, 1).contiguous(), layout)

@@ -51,10 +51,9 @@ def plan(op: FusedOp, state: GroupState) -> Plan:
     rule = repr((on_cpu, settings.path, settings.profile) if paths else ())
     proposal = message._replace(path=f"{zlib.crc32(rule.encode()):08x}")
     if not paths or settings.path != "auto":
+        wanted = Path(settings.path) if paths else Path.PLAIN
         usable = [Path.PLAIN, *(each for each in paths if each is not Path.PACKETS or op.work().fits_packets)]
-        path = next(
-            each for each in map(Path, (settings.path if paths else "plain", "serial", "plain")) if each in usable
-        )
+        path = next(each for each in (wanted, Path.SERIAL, Path.PLAIN) if each in usable)
     elif state.fast_link is None and not on_cpu:
         return Plan(None, message, proposal)
     else:

@@ -12,7 +12,9 @@ from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message, dtype_named
 from ..triton_kernels.fused import replicate
+from ..triton_kernels.fused.product import Product
 from ..triton_kernels.launch import chip_of
+from ..triton_kernels.launch.operands import empty_matrix
 from ..triton_kernels.launch.products import Epilogue, Terms, epilogue_of, multiply
 from ..triton_kernels.transports import packets
 from .declaration import FusedOp, Results, Settings
@@ -104,17 +106,18 @@ class ProductOp(FusedOp):
 
     def in_packets(self, transfer: Transfer, exchange: packets.Exchange, shape: tuple[int, ...]) -> Results:
         product = multiply(*self.product())
-        return [transfer.launch(exchange.requirements(), packets.swap, exchange, product, shape)] + [
-            product
-        ] * self.keep
+        result = transfer.launch(exchange.requirements(), packets.swap, exchange, product, shape)
+        return [result, product] if self.keep else [result]
 
-    def in_tiles(self, transfer: Transfer, launcher: Callable[..., Results], problem: Any, *rest: object) -> Results:
+    def in_tiles(self, transfer: Transfer, launcher: Callable[..., Any], problem: Any, *rest: object) -> Results:
         (terms, epilogue), (m, n) = self.product(), self.shape
-        (a, b), serial = terms[0], transfer.path is Path.SERIAL
+        a, b = terms[0]
         # An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles.
         terms = [term for term in terms if term[0].numel()] or [(a.new_zeros(m, 1), b.new_zeros(1, n))]
-        need = problem.requirements(chip_of(a.device))
-        return transfer.launch(need, launcher, problem, terms, epilogue, self.keep, serial, *rest)
+        kept = empty_matrix(m, n, a, self.dtype) if self.keep else None
+        product = Product(terms, epilogue, kept, serial=transfer.path is Path.SERIAL)
+        result = transfer.launch(problem.requirements(chip_of(a.device)), launcher, problem, product, *rest)
+        return [result] if kept is None else [result, kept.contiguous()]
 
     def replicated(self, transfer: Transfer, reduction: str | None, side_by_side: bool = False) -> Results:
         problem = replicate.Problem(self.settings.ranks, *self.shape, self.dtype, reduction, self.most_bytes)

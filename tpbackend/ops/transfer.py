@@ -37,16 +37,13 @@ class Transfer(NamedTuple):
             raise UnavailableError(f"a call needs {need.slot_bytes:,} bytes, and workspace_mib is {most:g}")
         return self.state.workspace(kind, need, self.state.peers.describe(self.message), self.timeout_s)
 
-    def exchange(
-        self,
-        shape: tuple[int, ...],
-        write: Callable[[torch.Tensor], object],
-        read: Callable[[list[torch.Tensor]], R],
-    ) -> R:
+    def exchange(self, shape: tuple[int, ...], write: Callable[[torch.Tensor], object], read: Callable[[Any], R]) -> R:
         """If it is `on_cpu`: `write` fills this rank's slot. `read` gets every rank's, and returns new memory."""
-        dtype, call = self.message.dtype, self.state.peers.describe(self.message)
-        workspace = self.workspace(CpuWorkspace, Need(torch.Size(shape).numel() * dtype.itemsize))
-        return workspace.exchange(call, self.timeout_s, shape, dtype, write, read)
+        dtype, peers, count = self.message.dtype, self.state.peers, torch.Size(shape).numel()
+        workspace = self.workspace(CpuWorkspace, Need(count * dtype.itemsize))
+        slots = [slot.view(dtype)[:count].view(shape) for slot in workspace.slots]
+        with workspace.exchange(peers.describe(self.message), self.timeout_s, lambda: write(slots[peers.rank])):
+            return read(slots)
 
     def launch(self, need: Need, launcher: Callable[..., R], *operands: Any) -> R:
         """Otherwise: run a launcher of `triton_kernels`."""
@@ -58,8 +55,8 @@ class Transfer(NamedTuple):
         """Every rank's `[outer, inner, k]` shard of the message's dtype, as an `[outer * ranks * inner, k]` matrix."""
         (outer, inner, k), ranks = shard.shape, self.state.peers.size
         if self.on_cpu:
-            return self.exchange(
-                shard.shape, lambda slot: slot.copy_(shard), lambda each: torch.cat(each, 1).view(-1, k)
+            return self.exchange(shard.shape, lambda slot: slot.copy_(shard), lambda each: torch.cat(each, 1)).view(
+                -1, k
             )
         if self.path is Path.PACKETS:
             exchange = packets.Exchange.gather(ranks, outer, inner * k * shard.itemsize)

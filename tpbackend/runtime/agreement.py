@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from ..compat.distributed import Backend
 from . import page as rules
 from .after_capture import History
 from .faults import PeerError, UnavailableError
@@ -22,6 +23,7 @@ from .page import MESSAGE_BYTES, Mode, Position, Verdict
 from .peers import Peers
 
 R = TypeVar("R")
+Request = tuple[Message, Message, str, float]  # a call's message, its proposal, its id and its timeout
 
 # A call stays plain once the peers have missed its first run, or this many in a row.
 _MOST_MISSES = 16
@@ -30,15 +32,10 @@ _PATIENCE_S, _DOUBT_S = 5.0, 1.0
 
 
 class Agreement:
-    def __init__(
-        self, peers: Peers, history: History, device: torch.device, count: Callable[[], int], commits: bool
-    ) -> None:
-        """`count` gives the number of plain collectives that this rank has started.
-
-        A rank that `commits` does not wait for its peers' hosts: it launches the fused call, and they must join in.
-        """
-        self.peers, self.history, self.commits = peers, history, commits
-        self._device, self._count = device, count
+    def __init__(self, peers: Peers, history: History, device: torch.device, backend: Backend) -> None:
+        self.peers, self.history, self._device, self._count = peers, history, device, backend.started
+        # A rank that commits does not wait for its peers' hosts: it launches the fused call, and they must join in.
+        self.commits = backend.is_nccl
         self.connected = False  # the ranks have met on the page
         self.refusal = ""  # why they never will
         self._next_call, self._counted = 1, 0
@@ -51,16 +48,9 @@ class Agreement:
     def is_plain(self, call_id: str) -> bool:
         return self._misses.get(call_id, 0) >= _MOST_MISSES
 
-    def run(
-        self,
-        message: Message,
-        proposal: Message,
-        call_id: str,
-        timeout_s: float,
-        plain: Callable[[], R],
-        fused: Callable[[], R | None],
-    ) -> R | None:
+    def run(self, request: Request, plain: Callable[[], R], fused: Callable[[], R | None]) -> R | None:
         """Run `fused` on all ranks or on none, and else `plain`."""
+        message, proposal, call_id, timeout_s = request
         if len(offer := encode(proposal)) >= MESSAGE_BYTES:
             return plain()
         if self._is_capturing():
@@ -190,9 +180,8 @@ class Agreement:
         if self.refusal or self._confirm(b"every rank calls", None) is Verdict.FUSED or self.refusal:
             return []
         time.sleep(0.002)
-        late = [
-            rank for rank in range(self.peers.size) if not self.peers.page or not self.peers.page.ranks[rank].complete
-        ]
+        page = self.peers.page
+        late = [rank for rank in range(self.peers.size) if not (page and page.ranks[rank].complete)]
         return self._in_store(self.peers.strangers) or late or [self.peers.rank]
 
     def _confirm(self, proposal: bytes, position: Position | None) -> Verdict:

@@ -1,18 +1,12 @@
 """The protocol for CPU ranks that multiply with ATen. Its flags are semaphores in the mailboxes."""
 
-import math
-from collections.abc import Callable
-from typing import TypeVar
-
-import torch
+import contextlib
+from collections.abc import Callable, Iterator
 
 from . import semaphores
 from .faults import POLL_S
-from .memory import Memory
 from .peers import Peers
-from .workspace import Workspace
-
-T = TypeVar("T")
+from .workspace import Memory, Workspace
 
 _READY, _DONE = 0, 64  # offsets in a mailbox
 
@@ -37,21 +31,12 @@ class CpuWorkspace(Workspace):
         for outbox in self.outboxes:
             semaphores.post(outbox + offset)
 
-    def exchange(
-        self,
-        call: str,
-        timeout_s: float,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        write: Callable[[torch.Tensor], object],
-        read: Callable[[list[torch.Tensor]], T],
-    ) -> T:
-        """`write` fills this rank's slot. `read` gets every rank's, and must return memory of its own."""
-        slots = [slot.view(dtype)[: math.prod(shape)].view(shape) for slot in self.slots]
+    @contextlib.contextmanager
+    def exchange(self, call: str, timeout_s: float, write: Callable[[], object]) -> Iterator[None]:
+        """`write` fills this rank's slot. Within the block, every rank's may be read."""
         self._await_all(_DONE, call, timeout_s)
-        write(slots[self.rank])
+        write()
         self._tell_all(_READY)
         self._await_all(_READY, call, timeout_s)
-        result = read(slots)
+        yield
         self._tell_all(_DONE)
-        return result

@@ -17,8 +17,8 @@ from cuda.bindings import driver as cu
 from ..compat.tensors import bytes_at
 from ..triton_kernels.launch.driver import DriverError, call
 from . import topology
-from .memory import Memory
 from .peers import Rendezvous
+from .workspace import Memory
 
 _SHAREABLE = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
@@ -30,10 +30,8 @@ class Mappings:
         self._device, self._wanted = device, size
         self._kind = cu.CUmemAllocationProp()
         self._kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._kind.location.type, self._kind.location.id = (
-            cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
-            device.index,
-        )
+        self._kind.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._kind.location.id = device.index
         self._kind.requestedHandleTypes = _SHAREABLE
         recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         self._size = size + -size % call(cu.cuMemGetAllocationGranularity, self._kind, recommended)
@@ -72,29 +70,23 @@ def _release(undo: contextlib.ExitStack, device: torch.device) -> None:
 def swap_descriptors(rendezvous: Rendezvous, descriptor: int, files: contextlib.ExitStack) -> dict[int, int]:
     """Each peer's, open until `files` closes. All are sent before any is received, so no socket call blocks."""
     received: dict[int, int] = {}
-    rank, problem = rendezvous.peers.rank, None
+    rank = rendezvous.peers.rank
     listener = files.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
     listener.bind("")  # to an address that has no file, and so leaves none behind
     listener.listen()
     addresses = rendezvous.exchange(listener.getsockname().decode())
-    try:
+    with rendezvous.on_all_ranks("cannot send its memory to a peer", OSError):
         for address in addresses[:rank] + addresses[rank + 1 :]:
             with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sender:
                 sender.connect(address)
                 _check_user(sender)
                 socket.send_fds(sender, [bytes([rank])], [descriptor])
-    except OSError as error:
-        problem = f"cannot send its memory to a peer ({error.strerror})"
-    rendezvous.require(problem)
-    try:
+    with rendezvous.on_all_ranks("cannot receive its peers' memory", OSError, ValueError):
         while len(received) < len(addresses) - 1:
             with listener.accept()[0] as receiver, contextlib.suppress(PermissionError):
                 _check_user(receiver)
                 (peer,), (received[peer],), *_ = socket.recv_fds(receiver, 1, 1)
                 files.callback(os.close, received[peer])
-    except (OSError, ValueError) as error:
-        problem = f"cannot receive its peers' memory ({error})"
-    rendezvous.require(problem)
     return received
 
 
@@ -122,22 +114,16 @@ def _obstacle(gpus: list[list[Any]], rank: int) -> str | None:
 
 
 def provide(rendezvous: Rendezvous, size: int, device: torch.device) -> Memory:
-    rank, gpu, problem = rendezvous.peers.rank, torch.cuda.get_device_properties(device), None
+    rank, gpu = rendezvous.peers.rank, torch.cuda.get_device_properties(device)
     gpus = rendezvous.exchange([str(gpu.uuid), [gpu.major, gpu.minor, gpu.multi_processor_count]])
     rendezvous.require(_obstacle(gpus, rank))
     with contextlib.ExitStack() as files, torch.cuda.device(device):
-        try:
+        with rendezvous.on_all_ranks(f"cannot allocate {size:,} bytes of symmetric memory", DriverError):
             mappings = Mappings(size, device)
             own, descriptor = mappings.allocate()
             files.callback(os.close, descriptor)
-        except DriverError as error:
-            problem = f"cannot allocate {size:,} bytes of symmetric memory ({error})"
-        rendezvous.require(problem)
         descriptors = swap_descriptors(rendezvous, descriptor, files)
-        try:
+        with rendezvous.on_all_ranks("has no peer access to some of the group's GPUs", DriverError):
             buffers = [own if peer == rank else mappings.map(descriptors[peer]) for peer in range(len(gpus))]
-        except DriverError as error:
-            problem = f"has no peer access to some of the group's GPUs ({error})"
-        rendezvous.require(problem)
     nvlink = all(topology.link_between(gpus[rank][0], other) == "NVL" for other, _ in gpus)
     return Memory(buffers, fast_link=all(rendezvous.exchange(nvlink)), owner=mappings)

@@ -54,9 +54,11 @@ class Record:
     def read(self) -> str:
         words = self._faults.tolist()[: self._ranks]
         faults = {rank: Fault(word % 256) for rank, word in enumerate(words) if word}
-        causes = [f"rank {rank} {fate}" for rank, fate in self._fates.items() if rank in faults]
+        # A peer in another call may have failed of that already, which is then not the cause.
+        lost = [rank for rank in self._fates if faults.get(rank) in (Fault.ABSENT, Fault.STALLED)]
+        causes = [f"rank {rank} {self._fates[rank]}" for rank in lost]
         for fault, explanation in _EXPLANATIONS.items():
-            if ranks := [rank for rank in faults if faults[rank] is fault and rank not in self._fates]:
+            if ranks := [rank for rank in faults if faults[rank] is fault and rank not in lost]:
                 causes.append(f"{name_ranks(ranks)} {explanation}")
         return f"{self.calls.get(max(words) // 256, 'a fused call')}: {'; '.join(causes)}"
 

@@ -15,7 +15,7 @@ from ..compat import distributed
 from ..triton_kernels.device.state import Need
 from . import compile_options, device_memory, journal, loopback, shared_memory
 from .after_capture import History
-from .agreement import Agreement
+from .agreement import Agreement, Request
 from .faults import PeerError, UnavailableError, watch
 from .link_check import check_links
 from .messages import Message
@@ -66,9 +66,7 @@ class GroupState:
             self.refusal = "its backend does not count its collectives, so ranks cannot tell where their peers are"
             return
         self.default_timeout_s = backend.timeout_s
-        self.agreement = Agreement(
-            self.peers, History(self.peers, self._announced), device, backend.started, backend.is_nccl
-        )
+        self.agreement = Agreement(self.peers, History(self.peers, self._announced), device, backend)
         self._stop_watching = watch(self.agreement, group)
 
     @property
@@ -80,21 +78,14 @@ class GroupState:
             torch.cuda.synchronize(self.device)
         return next((found for each in self.workspaces if (found := each.announced()) is not None), None)
 
-    def run(
-        self,
-        message: Message,
-        proposal: Message,
-        call_id: str,
-        timeout_s: float,
-        plain: Callable[[], R],
-        fused: Callable[[], R | None],
-    ) -> R | None:
+    def run(self, request: Request, plain: Callable[[], R], fused: Callable[[], R | None]) -> R | None:
         """As `Agreement.run`. It also tells the user why a call stays plain."""
+        message, _, call_id, _ = request
         if (agreement := self.agreement) is None:
             return fused()
         if agreement.is_plain(call_id):
             return plain()
-        is_new, result = agreement.is_new(call_id), agreement.run(message, proposal, call_id, timeout_s, plain, fused)
+        is_new, result = agreement.is_new(call_id), agreement.run(request, plain, fused)
         if agreement.refusal:
             self.refusal = agreement.refusal
             self.fall_back(message, "group", self.refusal)
@@ -129,18 +120,15 @@ class GroupState:
     def workspace(self, kind: type[W], need: Need, call: str, timeout_s: float) -> W:
         """All ranks ask together. If the call cannot have one, all get an `UnavailableError`."""
         pool = self._pools[kind]
-        if need.length > MAX_LENGTH:
-            raise UnavailableError(
-                f"a matrix has {need.length:,} rows or columns, and the kernels serve {MAX_LENGTH:,}"
-            )
+        slot_bytes, counters, length = need
+        if length > MAX_LENGTH:
+            raise UnavailableError(f"a matrix has {length:,} rows or columns, and the kernels serve {MAX_LENGTH:,}")
         # The first that fits, so that a rank which replays a graph meets one which makes the same call afresh.
         for found in pool.workspaces:
-            if need.slot_bytes <= found.slot_bytes and need.counters <= found.counters:
+            if slot_bytes <= found.slot_bytes and counters <= found.counters:
                 return found
-        if need.slot_bytes > MAX_SLOT_BYTES:
-            raise UnavailableError(
-                f"a call needs {need.slot_bytes:,} bytes, and a workspace has {MAX_SLOT_BYTES:,} at most"
-            )
+        if slot_bytes > MAX_SLOT_BYTES:
+            raise UnavailableError(f"a call needs {slot_bytes:,} bytes, and a workspace has {MAX_SLOT_BYTES:,} at most")
         if _round_up(need.slot_bytes, _SLOT_STEP) >= pool.refused_bytes:
             raise UnavailableError(pool.refusal)
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -189,12 +177,8 @@ class GroupState:
     def _shared(self, kind: type[W], rendezvous: Rendezvous, size: int, slot_bytes: int, counters: int) -> W:
         memory = (device_memory if self.device.type == "cuda" else shared_memory).provide(rendezvous, size, self.device)
         check_links(rendezvous, memory)
-        problem = None
-        try:
+        with rendezvous.on_all_ranks("has no memory left for its counters", torch.OutOfMemoryError):
             workspace = kind(memory, self.peers, slot_bytes, counters)
-        except torch.OutOfMemoryError:
-            problem = "has no memory left for its counters"
-        rendezvous.require(problem)
         return workspace
 
 

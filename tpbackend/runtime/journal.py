@@ -11,9 +11,7 @@ class Event(NamedTuple):
     call: str  # the operator, with its shape and dtype
     path: str  # "overlapped", "serial", "low latency" or "plain"
     reason: str
-    fallback: str = (
-        ""  # the kind of trouble that forced the path on the call. Without any, it was chosen for its speed.
-    )
+    fallback: str = ""  # the kind of trouble that forced the path, unless it was chosen for its speed
 
 
 events: dict[Event, None] = {}  # each once, the oldest first

@@ -10,10 +10,9 @@ from ..triton_kernels.device.state import EPOCH, READY, SIGNATURE_BITS, TICKETS,
 from ..triton_kernels.launch import chip_of, tuning
 from ..triton_kernels.transports import packets
 from .faults import PeerError, Record, watch
-from .memory import Memory, lasting_bytes
 from .peers import Peers
 from .stream_order import order_of
-from .workspace import Workspace
+from .workspace import Memory, Workspace, lasting_bytes
 
 T = TypeVar("T")
 

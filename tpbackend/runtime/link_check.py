@@ -2,8 +2,8 @@
 
 import torch
 
-from .memory import Memory
 from .peers import Rendezvous
+from .workspace import Memory
 
 _WORDS = 256
 

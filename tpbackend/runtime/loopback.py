@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .memory import Memory, lasting_bytes
+from .workspace import Memory, lasting_bytes
 
 Rig = Callable[[int], Memory]  # from a size in bytes
 

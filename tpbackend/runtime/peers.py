@@ -11,7 +11,7 @@ import json
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -185,3 +185,13 @@ class Rendezvous:
         for rank, text in enumerate(self.exchange(problem and problem[:300])):
             if text is not None:
                 raise UnavailableError(f"rank {rank} {text}")
+
+    @contextlib.contextmanager
+    def on_all_ranks(self, failure: str, *errors: type[Exception]) -> Iterator[None]:
+        """Raise on every rank if the block fails on any, with one of these errors."""
+        problem = None
+        try:
+            yield
+        except errors as error:
+            problem = f"{failure} ({getattr(error, 'strerror', None) or error})"
+        self.require(problem)

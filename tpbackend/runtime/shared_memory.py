@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .memory import Memory
 from .peers import Rendezvous, address_of, open_at
+from .workspace import Memory
 
 FOLDER = "/dev/shm"
 
@@ -22,18 +22,11 @@ def _map(address: list[Any], size: int) -> torch.Tensor:
 def provide(rendezvous: Rendezvous, size: int, device: torch.device) -> Memory:
     """A private file a rank. It has no name, so it goes with the last process that maps it, however that ends."""
     with contextlib.ExitStack() as stack:
-        buffers, problem = [], None
-        try:
+        with rendezvous.on_all_ranks(f"cannot reserve {size:,} bytes in {FOLDER}", OSError):
             file = stack.enter_context(tempfile.TemporaryFile(dir=FOLDER))
             # Reserve the pages now: touching one that a full file system cannot supply is a SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            problem = f"cannot reserve {size:,} bytes in {FOLDER} ({error.strerror})"
-        rendezvous.require(problem)
         addresses = rendezvous.exchange(address_of(file))
-        try:
+        with rendezvous.on_all_ranks("cannot map a peer's shared memory", OSError):
             buffers = [_map(address, size) for address in addresses]
-        except OSError as error:
-            problem = f"cannot map a peer's shared memory ({error.strerror})"
-        rendezvous.require(problem)
     return Memory(buffers)

@@ -6,7 +6,6 @@ NVML answers, since it also knows the GPUs that `CUDA_VISIBLE_DEVICES` hides fro
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
 
 import pynvml
 import torch
@@ -40,19 +39,15 @@ def link_between(gpu: str, other: str) -> str:
 
 def has_fast_links() -> bool:
     """Whether this process uses Hopper or later GPUs, and NVLink joins all that it sees."""
-    gpus = [
-        torch.cuda.get_device_properties(index)
-        for index in range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    ]
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     links = {link_between(str(a.uuid), str(b.uuid)) for a, b in itertools.combinations(gpus, 2)}
     return bool(gpus) and gpus[0].major >= 9 and links <= {"NVL"}
 
 
 def _setting(name: str) -> str:
     """From C's environment, to which NCCL adds the contents of nccl.conf, unseen by `os.environ`."""
-    getenv: Callable[[bytes], bytes | None] = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(
-        ("getenv", ctypes.CDLL(None))
-    )
+    getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
     return (getenv(name.encode()) or b"").decode().strip()
 
 

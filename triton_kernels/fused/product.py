@@ -20,7 +20,7 @@ class Product(NamedTuple):
 
     terms: Terms
     epilogue: Epilogue
-    kept: torch.Tensor | None  # gets a copy of the partial product
+    kept: torch.Tensor | None = None  # gets a copy of the partial product
     serial: bool = False  # cuBLAS computes it, before anything is sent
 
     def columns(self, start: int, stop: int) -> "Product":

@@ -7,7 +7,6 @@ import torch
 
 from ..device.state import Call, Need
 from ..launch import Chip, ceil_div, chip_of, operands, tuning
-from ..launch.products import Epilogue, Terms
 from ..launch.steps import Branch, Copy, Step, run_call
 from ..transports import engine, partials
 from ..transports.partials import Partials
@@ -122,29 +121,15 @@ def _run_slice(chip: Chip, call: Call, problem: Problem, product: Product, out: 
         out.copy_(packed)
 
 
-def matmul_replicate(
-    call: Call,
-    problem: Problem,
-    terms: Terms,
-    epilogue: Epilogue,
-    keep: bool,
-    serial: bool = False,
-    side_by_side: bool = False,
-) -> list[torch.Tensor]:
-    """All ranks' products, reduced or gathered, then this rank's own if `keep` is set. Nothing may be empty."""
-    (ranks, m, n, dtype, reduction, _), like = problem, terms[0][0]
+def matmul_replicate(call: Call, problem: Problem, product: Product, side_by_side: bool = False) -> torch.Tensor:
+    """All ranks' products, reduced or gathered. Nothing may be empty."""
+    (ranks, m, n, dtype, reduction, _), like = problem, product.terms[0][0]
     if reduction:
         out = result = operands.empty_matrix(m, n, like, dtype)
     else:
         result = operands.empty_matrix(ranks * m, n, like, dtype)
         out = result.unflatten(0, (m, ranks)).transpose(0, 1) if side_by_side else result.unflatten(0, (ranks, m))
-    product = Product(terms, epilogue, operands.empty_matrix(m, n, like, dtype) if keep else None, serial)
-    chip = chip_of(like.device)
     for start, stop, by_engine in slices(call.engine_bytes, problem):
-        if stop - start == m:
-            _run_slice(chip, call, problem, product, out, by_engine)
-        else:
-            part = problem._replace(m=stop - start)
-            _run_slice(chip, call, part, product.rows(start, stop), out[..., start:stop, :], by_engine)
-    result = result.contiguous().view(m, ranks * n) if side_by_side else result.contiguous()
-    return [result] if product.kept is None else [result, product.kept.contiguous()]
+        part, rows = problem._replace(m=stop - start), product.rows(start, stop)
+        _run_slice(chip_of(like.device), call, part, rows, out[..., start:stop, :], by_engine)
+    return result.contiguous().view(m, ranks * n) if side_by_side else result.contiguous()

@@ -14,7 +14,7 @@ import torch
 from ..device.state import Call, Need
 from ..device.tiles import in_sequence
 from ..launch import Chip, ceil_div, chip_of, operands, tuning
-from ..launch.products import Epilogue, Terms, multiply, suits_cublas
+from ..launch.products import multiply, suits_cublas
 from ..launch.steps import Await, Branch, Copy, Multiply, Step, run_call
 from ..launch.tuning import Tile
 from ..transports import engine, partials
@@ -23,6 +23,7 @@ from .product import Product, pulled
 
 _LONG_TRANSFER = 16 << 20  # bytes that take PCIe as long as the host takes for a call that it cannot replay
 _LEAST_COLUMNS = 2048  # each slice reads the left operands again
+Multiplies = Sequence[Multiply]
 
 
 class Problem(NamedTuple):
@@ -167,29 +168,16 @@ def _shared_out(independent: Sequence[Multiply], count: int) -> list[list[Multip
     return shares
 
 
-def matmul_reduce_scatter(
-    call: Call,
-    problem: Problem,
-    terms: Terms,
-    epilogue: Epilogue,
-    keep: bool,
-    serial: bool = False,
-    independent: Sequence[Multiply] = (),
-) -> list[torch.Tensor]:
-    """This rank's rows of the sum of all ranks' products, then its own product if `keep`. Nothing may be empty.
+def matmul_reduce_scatter(call: Call, problem: Problem, product: Product, others: Multiplies = ()) -> torch.Tensor:
+    """This rank's rows of the sum of all ranks' products. Nothing may be empty.
 
-    It also runs the `independent` matmuls, which neither need its results nor are needed for them.
+    It also runs the `others`, independent matmuls that neither need its result nor are needed for it.
     """
-    like = terms[0][0]
-    chip = chip_of(like.device)
+    like, slices, start = product.terms[0][0], problem.slices(), 0
     out = operands.empty_matrix(problem.outer * problem.inner, problem.n, like, problem.dtype)
-    kept = operands.empty_matrix(problem.m, problem.n, out) if keep else None
-    if len(slices := problem.slices()) == 1:
-        _reduce(chip, call, problem, Product(terms, epilogue, kept, serial), out, list(independent))
-    else:
-        product, start = Product(terms, epilogue, kept, serial).fitted(), 0
-        for part, share in zip(slices, _shared_out(independent, len(slices)), strict=True):
-            stop = start + part.n
-            _reduce(chip, call, part, product.columns(start, stop), out[:, start:stop], share)
-            start = stop
-    return [out.contiguous()] if kept is None else [out.contiguous(), kept.contiguous()]
+    product = product.fitted() if slices[1:] else product
+    for part, share in zip(slices, _shared_out(others, len(slices)), strict=True):
+        stop = start + part.n
+        _reduce(chip_of(like.device), call, part, product.columns(start, stop), out[:, start:stop], share)
+        start = stop
+    return out.contiguous()
