@@ -30,7 +30,7 @@ def _compile(folder, options, plugins=None):
     result = torch.compile(lambda x: gather(x.detach()) @ x, backend="tpbackend", options=options)(x)
     result.backward(randn(4, 4))
     hit = counters["inductor"]["fxgraph_cache_miss"] == 0 < counters["inductor"]["fxgraph_cache_hit"]
-    return hit, [decision.outcome for decision in tpbackend.decisions()], result[0, 0].item()
+    return hit, [decision.outcome for decision in tpbackend.decisions(clear=True)], result[0, 0].item()
 
 
 def _in_new_process(*jobs):
