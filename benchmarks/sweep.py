@@ -31,12 +31,9 @@ _POINT_S = 1.5  # the time to spend on a point on CPU, within the least and the 
 def scaled_rates() -> rates.Rates:
     """The default rates for NVLink, shrunk as the scale rig is. Its plain collectives are the link rig's copies."""
     whole, paths = rates.NVLINK, rates.NVLINK.paths * len(rates.KINDS)
-    lines = tuple(
-        copied if path is rates.Path.PLAIN else (small_us, small_rate / SCALE, large_us, large_rate / SCALE)
-        for path, (small_us, small_rate, large_us, large_rate), copied in zip(
-            paths, whole.lines, rates.PCIE.lines, strict=True
-        )
-    )
+    shrunk = [(small_us, small / SCALE, large_us, large / SCALE) for small_us, small, large_us, large in whole.lines]
+    choices = zip(paths, rates.PCIE.lines, shrunk, strict=True)
+    lines = tuple(copied if path is rates.Path.PLAIN else own for path, copied, own in choices)
     teraflops = whole.teraflops * SCALE_MULTIPROCESSORS / whole.multiprocessors
     return whole._replace(multiprocessors=SCALE_MULTIPROCESSORS, teraflops=teraflops, lines=lines)
 

@@ -28,12 +28,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The exit status is 1 if a check fails, and 0 if there are only warnings.",
     )
     doctor.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs if there are any")
-    doctor.add_argument(
-        "--ranks", type=int, choices=range(2, 9), metavar="2..8", help="default: one a GPU, and at least 2"
-    )
-    doctor.add_argument(
-        "--timeout", type=_seconds, default=180, metavar="SECONDS", help="for the checks, and again for the ranks"
-    )
+    ranks_help, timeout_help = "default: one a GPU, and at least 2", "for the checks, and again for the ranks"
+    doctor.add_argument("--ranks", type=int, choices=range(2, 9), metavar="2..8", help=ranks_help)
+    doctor.add_argument("--timeout", type=_seconds, default=180, metavar="SECONDS", help=timeout_help)
     commands.add_parser("bench", help="run a benchmark; see 'tpbackend bench --help'")
     return parser
 

@@ -13,18 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from .distributed import resolve_group
 from .tensors import tensors_in
 
-# How the names of both families of collectives begin, without their underscores. The first match counts.
-_KINDS = {
-    "allgather": "all_gather",
-    "reducescatter": "reduce_scatter",
-    "allreduce": "all_reduce",
-    "alltoall": "all_to_all",
-    "sharddimalltoall": "all_to_all",
-    "broadcast": "broadcast",
-    "gather": "gather",
-    "reduce": "reduce",
-    "scatter": "scatter",
-}
+# How the names of both families of collectives begin, but for their underscores. The first match counts.
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "gather", "reduce", "scatter")
 MODULE_ATTRIBUTES = tuple(vars(torch.nn.Module()))
 _NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 
@@ -74,8 +64,8 @@ class Communication(NamedTuple):
 def as_communication(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Communication | None:
     if operator.namespace not in _NAMESPACES:
         return None
-    name = operator._opname.replace("_", "")
-    if (kind := next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)) is None:
+    name = operator._opname.removeprefix("shard_dim").replace("_", "")  # DTensor has a shard_dim_alltoall
+    if (kind := next((kind for kind in _KINDS if name.startswith(kind.replace("_", ""))), None)) is None:
         return None
     values = _named(operator, args, kwargs)
     if operator.namespace == "c10d":

@@ -28,6 +28,8 @@ from .tensors import without_autocast
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 
+Rewrite = Callable[[fx.Graph], None]
+Settings = Mapping[str, Any]  # Inductor's, by name
 # From a forward or backward graph, and a function that runs the passes on it, to what is called in the graph's place.
 HalfCompiler = Callable[[fx.GraphModule, Callable[[], None]], Callable[..., Any]]
 
@@ -85,7 +87,7 @@ class _Chained(CustomGraphPass):
     """The user's own passes for one of Inductor's hooks, then ours."""
 
     theirs: Sequence[Any]
-    ours: Callable[[fx.Graph], None]
+    ours: Rewrite
     key: str | None
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -126,15 +128,11 @@ def settings_of(options: Mapping[str, Any], mode: str | None = None) -> dict[str
 
 
 def with_passes(
-    settings: Mapping[str, Any],
-    rewrite: Callable[[fx.Graph], None],
-    key: str | None,
-    communicates: Callable[[fx.Graph], bool],
-    prepare_joint: Callable[[fx.Graph], None],
+    settings: Settings, rewrite: Rewrite, key: str | None, communicates: Callable[[fx.Graph], bool], on_joint: Rewrite
 ) -> dict[str, Any]:
     """`settings`, and those under which Inductor calls `rewrite` on each graph.
 
-    A joint graph that communicates goes to `prepare_joint` just before it is partitioned, and its matmuls are not
+    A joint graph that communicates goes to `on_joint` just before it is partitioned, and its matmuls are not
     padded: each rank pads by its own timings, so ranks would differ in what they can fuse. Inductor pads between its
     two hooks on the joint graph, the first graph to show DTensor's collectives.
     """
@@ -151,7 +149,7 @@ def with_passes(
         if getattr(padding, "paused", False):
             padding.paused, config.shape_padding = False, True
         if communicates(joint):
-            prepare_joint(joint)
+            on_joint(joint)
 
     if not setting("use_post_grad_passes"):
         warnings.warn("tpbackend's passes cannot run while Inductor's use_post_grad_passes is off", stacklevel=1)
@@ -168,7 +166,7 @@ def with_passes(
     }
 
 
-def uses_cuda_graphs(settings: Mapping[str, Any]) -> bool:
+def uses_cuda_graphs(settings: Settings) -> bool:
     return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
@@ -220,17 +218,14 @@ def graph_modules(module: torch.nn.Module) -> list[fx.GraphModule]:
     return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
 
 
-def rewrite_graphs(module: fx.GraphModule, rewrite: Callable[[fx.Graph], None]) -> None:
+def rewrite_graphs(module: fx.GraphModule, rewrite: Rewrite) -> None:
     for each in graph_modules(module):
         rewrite(each.graph)
         each.recompile()
 
 
 def compile_eagerly(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    rewrite: Callable[[fx.Graph], None],
-    compile_half: HalfCompiler | None = None,
+    module: fx.GraphModule, inputs: Sequence[Any], rewrite: Rewrite, compile_half: HalfCompiler | None = None
 ) -> Callable[..., Any]:
     """Split into forward and backward as Inductor would, then run each rewritten graph node by node."""
 

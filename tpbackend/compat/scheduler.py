@@ -39,10 +39,8 @@ class Kernels:
         self.returned = OrderedSet(V.graph.get_output_names())
         names = scheduler.name_to_buf, scheduler.name_to_fused_node, OrderedSet(V.graph.graph_inputs)
         self._freeable = memory.prepare_planning_info(self._nodes, *names, self.returned)[1]
-        buffers = {**self._freeable, **scheduler.name_to_buf}
-        self.sizes = {
-            name: max(each.mpi_buffer.size_alloc, each.mpi_buffer.size_free) for name, each in buffers.items()
-        }
+        buffers = {name: each.mpi_buffer for name, each in {**self._freeable, **scheduler.name_to_buf}.items()}
+        self.sizes = {name: max(each.size_alloc, each.size_free) for name, each in buffers.items()}
         self.all = [_describe(node) for node in self._nodes]
 
     def peak(self, order: Sequence[int]) -> int:

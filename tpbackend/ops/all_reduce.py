@@ -1,6 +1,5 @@
 """Matmuls, the all-reduce of their sum, and the residual add and RMSNorm that may follow."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,6 @@ import torch
 from ..compat.distributed import all_reduce_
 from ..compat.tensors import current_stream
 from ..cost.rates import Path
-from ..runtime.messages import Message
 from ..triton_kernels.launch import chip_of
 from ..triton_kernels.launch.products import multiply
 from ..triton_kernels.transports import packets
@@ -23,12 +21,10 @@ class MatmulAllReduce(ProductOp):
     """Reduce the partial products over the ranks. Every rank gets the same bits."""
 
     name = "matmul_all_reduce"
+    kind = "all_reduce"
 
     def fake(self) -> Results:
         return [self.inputs[0].new_empty(self.shape, dtype=self.dtype) for _ in range(1 + self.keep)]
-
-    def message(self) -> Message:
-        return self.describe("all_reduce", self.shape)
 
     def send(self, product: torch.Tensor) -> torch.Tensor:
         total = product.clone() if self.keep else product
@@ -73,8 +69,8 @@ class MatmulAllReduceNorm(MatmulAllReduce):
         hidden = total.add_(self.residual)
         return [hidden, torch.rms_norm(hidden, hidden.shape[1:], self.scale, self.epsilon)]
 
-    def plainly(self, send: Callable[[torch.Tensor], torch.Tensor], *, apart: bool) -> Results:
-        return self._normalized(*super().plainly(send, apart=apart))
+    def plain(self, apart: bool = True) -> Results:
+        return self._normalized(*super().plain(apart))
 
     def fused(self, transfer: Transfer) -> Results:
         in_packets = transfer.path is Path.PACKETS and not transfer.on_cpu

@@ -43,9 +43,8 @@ def plan(op: FusedOp, state: GroupState) -> Plan:
     paths = op.paths if on_cpu or settings.uses_triton(device) else ()
     if 0 in message.shape or not (paths or message.rewrite):
         return Plan(Path.PLAIN)
-    message = message._replace(
-        operator=message.operator or op.name, transport=settings.transport, workspace_mib=settings.workspace_mib
-    )
+    operator = message.operator or op.name
+    message = message._replace(operator=operator, transport=settings.transport, workspace_mib=settings.workspace_mib)
     if state.refusal:
         return Plan(Path.PLAIN, event=state.fall_back(message, "group", state.refusal))
     rule = repr((on_cpu, settings.path, settings.profile) if paths else ())

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -29,6 +29,7 @@ _FAST = " with fast accumulation"
 class ProductOp(FusedOp):
     """Each rank computes its partial product, `sum(input @ weight)`. The first result is what the collective gives."""
 
+    kind: ClassVar[str]  # of the collective that the program wrote
     paths = (Path.PACKETS, Path.SERIAL, Path.OVERLAPPED)
     replayable = True
 
@@ -56,12 +57,12 @@ class ProductOp(FusedOp):
         """The program's collective. It may overwrite a product that is not kept."""
         raise NotImplementedError
 
-    def describe(self, kind: str, shape: tuple[int, ...]) -> Message:
+    def message(self) -> Message:
         # The kind of matmul decides the tiles, which the flags count.
-        detail = f"{self.inputs[0].dtype}{_FAST * self.fast_accumulation}"
+        kind, detail = self.kind, f"{self.inputs[0].dtype}{_FAST * self.fast_accumulation}"
         reduction = "" if kind == "all_gather" else self.reduction
         rewrite = f"{len(self.merged)} merged into one" if self.merged else ""
-        return Message(kind, shape, self.dtype, reduction, tuple(self.layout), detail, rewrite, f"matmul_{kind}")
+        return Message(kind, self.shape, self.dtype, reduction, tuple(self.layout), detail, rewrite, f"matmul_{kind}")
 
     def work(self) -> Work:
         (m, n), depths = self.shape, tuple(a.shape[1] for a in self.inputs)
@@ -90,11 +91,11 @@ class ProductOp(FusedOp):
         product = multiply(*self.product())
         return [send(product), product] if self.keep else [send(product)]
 
-    def plain(self) -> Results:
-        return self.plainly(self.send, apart=True)
+    def plain(self, apart: bool = True) -> Results:
+        return self.plainly(self.send, apart=apart)
 
     def rewritten(self) -> Results:
-        return self.plainly(self.send, apart=False)
+        return self.plain(apart=False)
 
     def on_cpu(self, transfer: Transfer, combine: Callable[[Results], torch.Tensor]) -> Results:
         """`combine` gets every rank's partial product, and must return memory of its own."""

@@ -6,7 +6,6 @@ import torch
 
 from ..compat import distributed
 from ..cost.rates import Path
-from ..runtime.messages import Message
 from ..triton_kernels.transports.packets import Exchange
 from .declaration import Results
 from .layouts import permuted, restored
@@ -19,6 +18,7 @@ class MatmulAllGather(ProductOp):
     """Gather the partial products of all ranks."""
 
     name = "matmul_all_gather"
+    kind = "all_gather"
 
     side_by_side: bool = False  # the result is `[m, ranks * n]`, and not `[ranks * m, n]`
 
@@ -30,9 +30,6 @@ class MatmulAllGather(ProductOp):
     def fake(self) -> Results:
         shapes = [self.gathered_shape, self.shape][: 1 + self.keep]
         return [self.inputs[0].new_empty(shape, dtype=self.dtype) for shape in shapes]
-
-    def message(self) -> Message:
-        return self.describe("all_gather", self.shape)
 
     def send(self, product: torch.Tensor) -> torch.Tensor:
         group, ranks, *_ = self.settings

@@ -10,7 +10,7 @@ from ..compat import distributed
 from ..cost.rates import Path
 from ..runtime.messages import Message
 from ..triton_kernels.fused.scatter import Problem, matmul_reduce_scatter
-from ..triton_kernels.launch.products import Epilogue, multiply
+from ..triton_kernels.launch.products import Epilogue
 from ..triton_kernels.launch.steps import Multiply
 from ..triton_kernels.transports.packets import Exchange
 from .declaration import Results, Settings
@@ -22,7 +22,7 @@ from .transfer import Transfer
 
 def _multiply_all(pending: list[Multiply]) -> None:
     while pending:
-        multiply(*pending.pop())
+        pending.pop().run()
 
 
 @dataclass
@@ -33,6 +33,7 @@ class MatmulReduceScatter(ProductOp):
     """
 
     name = "matmul_reduce_scatter"
+    kind = "reduce_scatter"
 
     outer: int = 1
     inner: int = 0
@@ -55,7 +56,7 @@ class MatmulReduceScatter(ProductOp):
 
     def message(self) -> Message:
         self._length()  # raises before any peer relies on this call
-        return self.describe("reduce_scatter", self.dealt_shape)
+        return super().message()._replace(shape=self.dealt_shape)
 
     def _length(self) -> int:
         """Of each stretch of rows, without its padding."""
@@ -97,9 +98,6 @@ class MatmulReduceScatter(ProductOp):
 
     def plain(self, apart: bool = True) -> Results:
         return self._results(lambda even, pending: even.plainly(lambda x: even._send(x, pending), apart=apart))
-
-    def rewritten(self) -> Results:
-        return self.plain(apart=False)
 
     def _scatter(self, transfer: Transfer, pending: list[Multiply]) -> Results:
         (outer, ranks, inner, n), average = self.dealt_shape, self.reduction == "avg"

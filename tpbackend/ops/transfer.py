@@ -55,9 +55,8 @@ class Transfer(NamedTuple):
         """Every rank's `[outer, inner, k]` shard of the message's dtype, as an `[outer * ranks * inner, k]` matrix."""
         (outer, inner, k), ranks = shard.shape, self.state.peers.size
         if self.on_cpu:
-            return self.exchange(shard.shape, lambda slot: slot.copy_(shard), lambda each: torch.cat(each, 1)).view(
-                -1, k
-            )
+            joined = self.exchange(shard.shape, lambda slot: slot.copy_(shard), lambda slots: torch.cat(slots, 1))
+            return joined.view(-1, k)
         if self.path is Path.PACKETS:
             exchange = packets.Exchange.gather(ranks, outer, inner * k * shard.itemsize)
             return self.launch(exchange.requirements(), packets.swap, exchange, shard, (outer * ranks * inner, k))

@@ -65,13 +65,10 @@ def prepared(module: fx.GraphModule) -> Optimized:
     return result
 
 
-def _namespace(node: fx.Node) -> str | None:
-    return getattr(node.target, "namespace", None)
-
-
 def _has_effect(node: fx.Node) -> bool:
     """Peers take part in a collective even if this rank drops its result, and any library's operator may be one."""
-    return node.is_impure() or not (node.target is operator.getitem or _namespace(node) in ("aten", "prims"))
+    is_local = node.target is operator.getitem or getattr(node.target, "namespace", None) in ("aten", "prims")
+    return node.is_impure() or not is_local
 
 
 def _check(module: fx.GraphModule) -> None:
@@ -82,7 +79,7 @@ def _check(module: fx.GraphModule) -> None:
             )
         if node.op == "call_module" and not tracing.checks_inputs(node):
             raise ValueError(f"{node.name} calls a submodule; optimize takes flat graphs, from make_fx or torch.export")
-        if _namespace(node) == "c10d":
+        if getattr(node.target, "namespace", None) == "c10d":
             raise ValueError(
                 f"{node.name} is a torch.distributed call, whose writes the graph does not show; use the functional"
                 " collectives, or torch.export with strict=True, which rewrites it into one"

@@ -44,11 +44,8 @@ def as_extra(value: object, factor: float, onto: IndexMap, shape: Sequence[Size]
     axes = zip(sizes[::-1], onto.axes[::-1], strict=False)
     along: Axis = merged(factor for size, axis in reversed(list(axes)) if size != 1 for factor in axis)
     rows, columns = shape
-    kinds = {
-        merged([Factor(rows, columns)]): Varies.BY_ROW,
-        merged([Factor(columns, 1)]): Varies.BY_COLUMN,
-        (): Varies.NEVER,
-    }
+    by_row, by_column = merged([Factor(rows, columns)]), merged([Factor(columns, 1)])
+    kinds = {by_row: Varies.BY_ROW, by_column: Varies.BY_COLUMN, (): Varies.NEVER}
     return Extra(value, factor, kinds.get(along, Varies.BY_BOTH), onto)
 
 

@@ -125,10 +125,8 @@ def _svg(nodes: Sequence[DrawnNode], record: Record) -> str:
             edges.append(f"M{box.x:.0f} {top}V{bottom}")
             continue
         style, lines, details = labels[box]
-        texts = [
-            f'<text x="{box.x:.0f}" y="{top + _LINE * number}">{_text(line)}</text>'
-            for number, line in enumerate(lines, 1)
-        ]
+        numbered = enumerate(lines, 1)
+        texts = [f'<text x="{box.x:.0f}" y="{top + _LINE * number}">{_text(line)}</text>' for number, line in numbered]
         shapes.append(
             f'<g class="{style}"><title>{"&#10;".join(map(_text, filter(None, details)))}</title><rect rx="5"'
             f' x="{box.x - box.width / 2:.0f}" y="{top}" width="{box.width:.0f}" height="{bottom - top}"/>'
@@ -150,10 +148,8 @@ def _drawing(drawing: Drawing, *, opened: bool) -> str:
     title = f"{record.phase.capitalize()} graph" + (f" of {drawing.title}" if drawing.title else "")
     legend = " ".join(_tag(style, text) for style, text in _LEGEND.items())
     rest = f" The graph goes on for {record.undrawn:,} more nodes." if record.undrawn else ""
-    halves = [
-        f"<div><h3>{name}</h3>{_svg(nodes, record)}</div>"
-        for name, nodes in (("Before", record.before), ("After", record.after))
-    ]
+    graphs = {"Before": record.before, "After": record.after}
+    halves = [f"<div><h3>{name}</h3>{_svg(nodes, record)}</div>" for name, nodes in graphs.items()]
     return (
         f"<details{' open' * opened}><summary>{_text(title)}</summary><p class=faint>{legend} Data flows down."
         f" Hover over a box for its source.{rest}</p><div class=pair>{''.join(halves)}</div></details>"

@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 
@@ -75,15 +74,11 @@ class Record:
                 print(f"tpbackend: {cause}", file=sys.stderr, flush=True)
 
 
-class Polled(Protocol):
-    def poll(self) -> None: ...
-
-
 class _Watchdog:
     """A thread that looks out for a rank whose own threads are waiting for a peer, or for a GPU that is."""
 
     def __init__(self) -> None:
-        self.watched: set[Polled] = set()
+        self.polls: set[Callable[[], None]] = set()
         threading.Thread(target=self._watch, name="tpbackend watchdog", daemon=True).start()
 
     def _watch(self) -> None:
@@ -92,18 +87,18 @@ class _Watchdog:
             self._poll()
 
     def _poll(self) -> None:
-        for each in self.watched.copy():
-            each.poll()
+        for poll in self.polls.copy():
+            poll()
 
-    def dismiss(self, watched: Polled) -> None:
-        self.watched.discard(watched)
-        watched.poll()
+    def dismiss(self, poll: Callable[[], None]) -> None:
+        self.polls.discard(poll)
+        poll()
 
 
 _watchdog = functools.cache(_Watchdog)
 
 
-def watch(watched: Polled, owner: object) -> Callable[[], object]:
-    """Poll it, for the last time when `owner` dies, the process ends or the result is called."""
-    _watchdog().watched.add(watched)
-    return weakref.finalize(owner, _watchdog().dismiss, watched)
+def watch(poll: Callable[[], None], owner: object) -> Callable[[], object]:
+    """Keep calling `poll`, for the last time when `owner` dies, the process ends or the result is called."""
+    _watchdog().polls.add(poll)
+    return weakref.finalize(owner, _watchdog().dismiss, poll)

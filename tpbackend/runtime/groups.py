@@ -67,7 +67,7 @@ class GroupState:
             return
         self.default_timeout_s = backend.timeout_s
         self.agreement = Agreement(self.peers, History(self.peers, self._announced), device, backend)
-        self._stop_watching = watch(self.agreement, group)
+        self._stop_watching = watch(self.agreement.poll, group)
 
     @property
     def workspaces(self) -> list[Workspace]:

@@ -28,7 +28,7 @@ class KernelWorkspace(Workspace):
         state = new_state(slots, self.inboxes, self.outboxes, self.record.words.data_ptr(), counters)
         self.state = lasting_bytes(state.nbytes, self.device).view(state.dtype).copy_(state)
         self._fixed = (self.state, own, slots, self.rank, self.ranks, memory.fast_link, memory.mirrored)
-        watch(self.record, self)
+        watch(self.record.poll, self)
 
     def announced(self) -> int | None:
         ahead = self.mailboxes[:, READY.value].cpu() - (self.state[EPOCH.value].cpu() + 1) * _SIGNATURES

@@ -32,10 +32,8 @@ class Summary:
     by_pass: Mapping[str, int]  # how many each pass changed
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{name} rewrote {count} of {self.programs} programs ({count / self.programs:.0%})"
-            for name, count in self.by_pass.items()
-        )
+        total, counts = self.programs, self.by_pass.items()
+        return "\n".join(f"{name} rewrote {count} of {total} programs ({count / total:.0%})" for name, count in counts)
 
 
 def _chosen(rewrite: Pass | str, installed: Sequence[Installed]) -> list[Installed]:
@@ -61,10 +59,8 @@ def _pipelines(passes: Pass | str | Sequence[Pass | str], options: Mapping[str, 
     built_in = iter(sorted((each for each in chosen if id(each) in order), key=lambda each: order[id(each)]))
     chosen = [next(built_in) if id(each) in order else each for each in chosen]  # their order decides what fuses
     on = dict.fromkeys(switches(pipeline.installed), False) | dict.fromkeys(switches(chosen), True)
-    return [
-        Pipeline(dataclasses.replace(pipeline.options, passes=on, codegen=codegen), chosen)
-        for codegen in ([pipeline.options.codegen] if "codegen" in options else _CODEGENS)
-    ]
+    codegens = [pipeline.options.codegen] if "codegen" in options else _CODEGENS
+    return [Pipeline(dataclasses.replace(pipeline.options, passes=on, codegen=each), chosen) for each in codegens]
 
 
 def _names(pipeline: Pipeline) -> list[str]:

@@ -75,17 +75,16 @@ class Drawn(Program):
         self.parameters, self.lines = dict(parameters), list(lines)
         words = words_in(lines)
         used = ", ".join(name for name in collectives.__all__ if name in words)
-        self.source = "\n".join(
-            [
-                "import torch",
-                *["import torch.nn.functional as F"] * ("F" in words),
-                "from tpbackend.testing import Program",
-                *[f"from {collectives.__name__} import {used}"] * bool(used),
-                f"\ndef function({', '.join(parameters)}):",
-                *(f"    {line}" for line in lines),
-                f"\nprogram = Program(function, lambda: [{', '.join(map(str, parameters.values()))}], ranks={ranks})",
-            ]
-        )
+        source = [
+            "import torch",
+            *["import torch.nn.functional as F"] * ("F" in words),
+            "from tpbackend.testing import Program",
+            *[f"from {collectives.__name__} import {used}"] * bool(used),
+            f"\ndef function({', '.join(parameters)}):",
+            *(f"    {line}" for line in lines),
+            f"\nprogram = Program(function, lambda: [{', '.join(map(str, parameters.values()))}], ranks={ranks})",
+        ]
+        self.source = "\n".join(source)
         names: dict[str, Any] = {"__name__": __name__}
         exec(self.source, names)
         super().__init__(names["function"], names["program"].inputs, ranks)

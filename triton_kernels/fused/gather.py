@@ -14,6 +14,7 @@ from .matmul import Matmul
 
 _LEAST_BLOCK_ROWS = 32
 Weights = Sequence[torch.Tensor]
+Results = tuple[torch.Tensor, list[torch.Tensor]]  # the gathered matrix, and the products
 
 
 def requirements(shape: torch.Size, dtype: torch.dtype, ranks: int) -> Need:
@@ -88,9 +89,7 @@ def _side_by_side(
     return Matmul(tile, [left], weights, products, epilogues, scratch=scratch)
 
 
-def all_gather_matmul(
-    call: Call, shard: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue]
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def all_gather_matmul(call: Call, shard: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue]) -> Results:
     """Gather `[outer, inner, k]` shards, which may not be empty, into a matrix, and multiply it by each weight.
 
     The epilogues agree in their dtype and accumulation. Peers see only the slot, which no weight or epilogue affects.
@@ -105,9 +104,7 @@ def all_gather_matmul(
     return gathered, [product.contiguous() for product in products] + rest
 
 
-def all_gather_contract(
-    call: Call, shard: torch.Tensor, weights: Weights, weight_first: bool
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def all_gather_contract(call: Call, shard: torch.Tensor, weights: Weights, weight_first: bool) -> Results:
     """The same gather into `G`, with `G.T @ W`, or `W.T @ G` if `weight_first`, for one to three non-empty weights.
 
     Every tile needs every row, so each program walks the rows in the order of their arrival, and waits for them during

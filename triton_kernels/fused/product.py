@@ -8,7 +8,7 @@ from ..device.state import Call
 from ..launch import Chip, operands, tuning
 from ..launch.operands import MAX_OPERANDS
 from ..launch.products import Epilogue, Terms
-from ..launch.steps import Keep, Multiply, Step
+from ..launch.steps import Multiply, Step
 from ..launch.tuning import Tile
 from ..transports import engine, partials
 from ..transports.partials import Partials
@@ -64,9 +64,8 @@ class Product(NamedTuple):
         lefts, weights = [operands.aligned(a) for a, _ in self.terms], [b for _, b in self.terms]
         return Matmul(tile, lefts, weights, [out], [self.epilogue], self.kept, sums_terms=True)
 
-    def by_library(self, out: torch.Tensor) -> list[Step]:
-        product = Multiply(self.terms, self.epilogue, out)
-        return [product] if self.kept is None else [product, Keep(self.kept, out)]
+    def by_library(self, out: torch.Tensor) -> Multiply:
+        return Multiply(self.terms, self.epilogue, out, self.kept)
 
 
 def as_matrix(memory: torch.Tensor, m: int, n: int, dtype: torch.dtype) -> torch.Tensor:
@@ -80,7 +79,7 @@ def pulled(chip: Chip, call: Call, sizes: Partials, product: Product, out: torch
     parts_apart = out.stride(0) * out.itemsize if out.dim() == 3 else 0
     if not product.suits_kernel(chip):
         transport = partials.in_bulk(chip, call.rank, sizes, 0, out, parts_apart)
-        return [engine.await_slots(chip, call), *product.by_library(partial), transport.alone(chip, call)]
+        return [engine.await_slots(chip, call), product.by_library(partial), transport.alone(chip, call)]
     product = product.fitted()
     tile = product.tile(chip, tuning.transfer_share(sizes.received, product.itemsize, product.depth))
     transport = partials.in_bulk(chip, call.rank, sizes, tile.panels, out, parts_apart)

@@ -89,7 +89,7 @@ def plan_engine_gather(chip: Chip, call: Call, problem: Problem, product: Produc
     yield engine.await_slots(chip, call)
     for chunk, start in enumerate(range(0, m, height), 1):
         stop = min(start + height, m)
-        yield from product.rows(start, stop).by_library(partial[start:stop])
+        yield product.rows(start, stop).by_library(partial[start:stop])
         yield from (engine.offer(chip, call, chunk), Branch.FORK)
         for peer in _peers(call):
             target = out.data_ptr() + peer * out.stride(0) * out.itemsize + start * row_bytes

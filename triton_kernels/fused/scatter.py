@@ -10,11 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..device.state import Call, Need
 from ..device.tiles import in_sequence
 from ..launch import Chip, ceil_div, chip_of, operands, tuning
-from ..launch.products import multiply, suits_cublas
+from ..launch.products import suits_cublas
 from ..launch.steps import Await, Branch, Copy, Multiply, Step, run_call
 from ..launch.tuning import Tile
 from ..transports import engine, partials
@@ -61,11 +62,11 @@ class Problem(NamedTuple):
         return Partials(way, self.ranks, self.m, self.inner, self.n, self.dtype, self.average)
 
 
-def plan_pull(chip: Chip, call: Call, problem: Problem, product: Product, out: torch.Tensor) -> list[Step]:
+def plan_pull(chip: Chip, call: Call, problem: Problem, product: Product, out: Tensor) -> list[Step]:
     return pulled(chip, call, problem.partials("scatter"), product, out)
 
 
-def _sends(call: Call, problem: Problem, partial: torch.Tensor, row: int, stop: int) -> Iterator[Step]:
+def _sends(call: Call, problem: Problem, partial: Tensor, row: int, stop: int) -> Iterator[Step]:
     """Copy these rows of the product to this rank's part of their owners' slots."""
     (outer, ranks, inner, *_), row_bytes = problem, problem.row_bytes
     while row < stop:
@@ -80,7 +81,7 @@ def _sends(call: Call, problem: Problem, partial: torch.Tensor, row: int, stop: 
 
 
 def _push_tiles(
-    chip: Chip, call: Call, tile: Tile, problem: Problem, product: Product, partial: torch.Tensor
+    chip: Chip, call: Call, tile: Tile, problem: Problem, product: Product, partial: Tensor
 ) -> Iterator[Step]:
     """One matmul, whose bands of blocks are sent as they are done."""
     blocks, columns = ceil_div(problem.m, tile.m), ceil_div(problem.n, tile.n)
@@ -101,31 +102,25 @@ def _push_tiles(
         yield from _sends(call, problem, partial, 0, (start + height - blocks) * tile.m)  # if the bands wrap around
 
 
-def _push_chunks(chip: Chip, call: Call, problem: Problem, product: Product, partial: torch.Tensor) -> Iterator[Step]:
+def _push_chunks(chip: Chip, call: Call, problem: Problem, product: Product, partial: Tensor) -> Iterator[Step]:
     """One cuBLAS matmul for each message."""
     segments = problem.outer * problem.ranks
     yield engine.await_slots(chip, call)
     for distance in range(1, segments + 1):
         segment = (call.rank + distance) % segments
         start, stop = segment * problem.inner, (segment + 1) * problem.inner
-        yield from product.rows(start, stop).by_library(partial[start:stop])
+        yield product.rows(start, stop).by_library(partial[start:stop])
         if segment % problem.ranks != call.rank:
             yield Branch.FORK
             yield from _sends(call, problem, partial, start, stop)
 
 
 def plan_push(
-    chip: Chip,
-    call: Call,
-    problem: Problem,
-    product: Product,
-    partial: torch.Tensor,
-    out: torch.Tensor,
-    independent: Sequence[Multiply] = (),
+    chip: Chip, call: Call, problem: Problem, product: Product, partial: Tensor, out: Tensor, others: Multiplies = ()
 ) -> list[Step]:
     """Start with the next rank's rows, so that ranks send to different peers, and end with our own, which stay here.
 
-    The `independent` matmuls run after the product, while the copy engine is still sending it.
+    The `others`, independent matmuls, run after the product, while the copy engine is still sending it.
     """
     total = partials.in_bulk(chip, call.rank, problem.partials("sum_pushed"), 0, out, partial.data_ptr())
     total = total._replace(counted_words=engine.COUNTERS // 2)
@@ -133,42 +128,40 @@ def plan_push(
     if product.serial:
         first = (call.rank + 1) * problem.inner
         sends = [*_sends(call, problem, partial, first, problem.m), *_sends(call, problem, partial, 0, first)]
-        sending = [engine.await_slots(chip, call), *product.by_library(partial), Branch.FORK, *sends]
+        sending = [engine.await_slots(chip, call), product.by_library(partial), Branch.FORK, *sends]
     else:
-        tile, ((a, b), *others) = product.tile(chip), product.terms
-        in_one_call = not others and product.kept is None and suits_cublas(a, b, product.epilogue)
+        tile, ((a, b), *more_terms) = product.tile(chip), product.terms
+        in_one_call = not more_terms and product.kept is None and suits_cublas(a, b, product.epilogue)
         chunked = in_one_call and tuning.multiplies_in_chunks(chip, tile, problem.inner, problem.n, product.depth)
         if chunked or not product.suits_kernel(chip):
             sending = list(_push_chunks(chip, call, problem, product, partial))
         else:
             sending = list(_push_tiles(chip, call, tile, problem, product.fitted(), partial))
-    return [*sending, *independent, Branch.JOIN, total.alone(chip, call)]
+    return [*sending, *others, Branch.JOIN, total.alone(chip, call)]
 
 
-def _reduce(
-    chip: Chip, call: Call, problem: Problem, product: Product, out: torch.Tensor, independent: list[Multiply]
-) -> None:
+def _reduce(chip: Chip, call: Call, problem: Problem, product: Product, out: Tensor, others: Multiplies) -> None:
     message_bytes = problem.inner * problem.row_bytes
     if message_bytes >= call.engine_bytes:
         partial = operands.empty_matrix(problem.m, problem.n, out)
         is_long = message_bytes * problem.outer * (problem.ranks - 1) >= _LONG_TRANSFER
-        inside, independent = (independent, []) if is_long else ([], independent)
+        inside, others = (others, ()) if is_long else ((), others)
         run_call(call, plan_push(chip, call, problem, product, partial, out, inside))
     else:
         run_call(call, plan_pull(chip, call, problem, product, out))
-    for other in independent:
-        multiply(*other)
+    for other in others:
+        other.run()
 
 
-def _shared_out(independent: Sequence[Multiply], count: int) -> list[list[Multiply]]:
+def _shared_out(others: Multiplies, count: int) -> list[list[Multiply]]:
     """In `count` lists of about equal work."""
     shares: list[list[Multiply]] = [[] for _ in range(count)]
-    for other in sorted(independent, key=lambda other: -other.work):
+    for other in sorted(others, key=lambda other: -other.work):
         min(shares, key=lambda share: sum(each.work for each in share)).append(other)
     return shares
 
 
-def matmul_reduce_scatter(call: Call, problem: Problem, product: Product, others: Multiplies = ()) -> torch.Tensor:
+def matmul_reduce_scatter(call: Call, problem: Problem, product: Product, others: Multiplies = ()) -> Tensor:
     """This rank's rows of the sum of all ranks' products. Nothing may be empty.
 
     It also runs the `others`, independent matmuls that neither need its result nor are needed for it.

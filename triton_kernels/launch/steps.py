@@ -43,17 +43,16 @@ class Multiply(NamedTuple):
     terms: Terms
     epilogue: Epilogue
     out: torch.Tensor
+    kept: torch.Tensor | None = None  # gets a copy of `out`
 
     @property
     def work(self) -> int:
         return self.out.numel() * sum(right.shape[0] for _, right in self.terms)
 
-
-class Keep(NamedTuple):
-    """Copy a product that cuBLAS has written."""
-
-    target: torch.Tensor
-    source: torch.Tensor
+    def run(self) -> None:
+        multiply(self.terms, self.epilogue, self.out)
+        if self.kept is not None:
+            self.kept.copy_(self.out)
 
 
 class Branch(Enum):
@@ -61,7 +60,7 @@ class Branch(Enum):
     JOIN = auto()
 
 
-Step = Launch | Multiply | Keep | Copy | Write | Await | Branch
+Step = Launch | Multiply | Copy | Write | Await | Branch
 
 # While this holds a list, each step that does not go through PyTorch is appended to it as it starts on a GPU.
 trace: ContextVar[list[Any] | None] = ContextVar("trace", default=None)
@@ -95,7 +94,7 @@ def _run_on_gpu(
     # Load every kernel before any starts: a load can wait for a kernel that is spinning.
     kernels = iter([_load(step, device) for step in steps if type(step) is Launch])
     for step in steps:
-        if (traced := trace.get()) is not None and not isinstance(step, Multiply | Keep):
+        if (traced := trace.get()) is not None and not isinstance(step, Multiply):
             traced.append(step)
         if isinstance(step, Launch):
             # As `kernel[grid](...)`, without the profiler hooks, which cost more than the launch.
@@ -107,9 +106,7 @@ def _run_on_gpu(
         elif isinstance(step, Write):
             driver.write_value(side.handle, *step)
         elif isinstance(step, Multiply):
-            multiply(*step)
-        elif isinstance(step, Keep):
-            step.target.copy_(step.source)
+            step.run()
         elif isinstance(step, Await):
             driver.await_values(side.handle, step.values)
         elif step is Branch.FORK:
@@ -130,9 +127,7 @@ def _run_on_cpu(steps: Sequence[Step]) -> None:
         elif isinstance(step, Copy):
             ctypes.memmove(*step)
         elif isinstance(step, Multiply):
-            multiply(*step)
-        elif isinstance(step, Keep):
-            step.target.copy_(step.source)
+            step.run()
         elif isinstance(step, Write):
             ctypes.c_uint32.from_address(step.flag).value = step.value
         elif isinstance(step, Await):

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from . import Chip, ceil_div
 
+Widths = tuple[int, ...]  # the columns of each weight
+
 
 class Tile(NamedTuple):
     m: int
@@ -21,7 +23,7 @@ class Tile(NamedTuple):
     def panels(self) -> int:
         return self.n // self.m
 
-    def columns(self, widths: tuple[int, ...]) -> int:
+    def columns(self, widths: Widths) -> int:
         """How many tiles lie side by side. Each weight starts a new panel."""
         return ceil_div(sum(ceil_div(width, self.m) for width in widths), self.panels)
 
@@ -70,7 +72,7 @@ def shard_buffer(chip: Chip) -> tuple[int, int]:
     return (rows // 4, 2 * width) if chip.hopper else (rows, width)
 
 
-def _count(tile: Tile, rows: int, widths: tuple[int, ...]) -> int:
+def _count(tile: Tile, rows: int, widths: Widths) -> int:
     return ceil_div(rows, tile.m) * tile.columns(widths)
 
 
@@ -82,7 +84,7 @@ class Schedule(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def schedule(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...], depth: int = 0) -> Schedule:
+def schedule(chip: Chip, tile: Tile, rows: int, widths: Widths, depth: int = 0) -> Schedule:
     """A last wave that would leave most SMs idle is spread over them, if the tiles have a `depth` worth dividing."""
     count, steps = _count(tile, rows, widths), ceil_div(depth, tile.k)
     full, rest = divmod(count, chip.multiprocessors)
@@ -96,13 +98,7 @@ def schedule(chip: Chip, tile: Tile, rows: int, widths: tuple[int, ...], depth: 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(
-    chip: Chip,
-    itemsize: int,
-    rows: int,
-    widths: tuple[int, ...],
-    promoted: bool = False,
-    depth: int = 0,
-    transfer: float = 0.0,
+    chip: Chip, itemsize: int, rows: int, widths: Widths, promoted: bool = False, depth: int = 0, transfer: float = 0.0
 ) -> Tile:
     """The tile that ends the call first. Only tiles of a `depth` may be divided among programs.
 
@@ -123,7 +119,7 @@ def transfer_share(received: float, itemsize: int, depth: int) -> float:
     return _PRODUCTS_ON_NVLINK * received / itemsize / max(depth, 1)
 
 
-def gather_band(chip: Chip, tile: Tile, inner: int, widths: tuple[int, ...]) -> int:
+def gather_band(chip: Chip, tile: Tile, inner: int, widths: Widths) -> int:
     """How many blocks of gathered rows a matmul takes in one sweep over the columns.
 
     A narrow one awaits the link, so a band is one wave, which ends as its last bytes arrive. A wide one reads its

@@ -40,16 +40,10 @@ def _rows(
 
 
 def fetch(
-    buffer: tl.tensor,
-    width: int,
-    sources: tl.tensor,
-    size: tl.tensor,
-    mask: tl.tensor,
-    barrier: tl.tensor,
-    hopper: bool,
+    buffer: tl.tensor, width: int, source: tl.tensor, size: tl.tensor, mask: tl.tensor, barrier: tl.tensor, hopper: bool
 ) -> None:
     # The sources are read as early as they may be, and the buffer is written as late.
-    rows = [(row, source.copy()) for row, source in _rows(buffer, width, sources, size, mask)]
+    rows = [(row, data.copy()) for row, data in _rows(buffer, width, source, size, mask)]
 
     def arrive() -> None:
         for row, data in rows:
