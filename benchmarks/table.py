@@ -47,13 +47,8 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    parser.add_argument(
-        "--shape",
-        type=shape,
-        action="append",
-        metavar="KIND:TOKENS,K,N",
-        help="time your own: one rank's share of a gather, scatter or all-reduce, such as gather:8192,4096,512+128+128",
-    )
+    own = "time your own: one rank's share of a gather, scatter or all-reduce, such as gather:8192,4096,512+128+128"
+    parser.add_argument("--shape", type=shape, action="append", metavar="KIND:TOKENS,K,N", help=own)
     parser.add_argument("--suite", nargs="+", choices=SUITES, help="default: balanced on link, and llama elsewhere")
     parser.add_argument("--only", default="", help="time the rows whose name holds this text")
 

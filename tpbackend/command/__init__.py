@@ -22,11 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tpbackend {version_of('tpbackend')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("passes", help="list the passes in order, with their origin")
-    doctor = commands.add_parser(
-        "doctor",
-        help="check that fused operators work here, and say what to fix",
-        epilog="The exit status is 1 if a check fails, and 0 if there are only warnings.",
-    )
+    doctor = commands.add_parser("doctor", help="check that fused operators work here, and say what to fix")
+    doctor.epilog = "The exit status is 1 if a check fails, and 0 if there are only warnings."
     doctor.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs if there are any")
     ranks_help, timeout_help = "default: one a GPU, and at least 2", "for the checks, and again for the ranks"
     doctor.add_argument("--ranks", type=int, choices=range(2, 9), metavar="2..8", help=ranks_help)

@@ -61,11 +61,8 @@ def trial(device: torch.device, timeout_s: float) -> Finding:
     rank, ranks, group = dist.get_rank(), dist.get_world_size(), dist.new_group().group_name
 
     def program(shard: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
-        return [
-            all_gather(shard, ranks, group) @ weight,
-            reduce_scatter(rows @ weight, "sum", ranks, group),
-            c10d.wait_tensor(c10d.all_reduce(rows @ weight, "sum", group)),
-        ]
+        product, share = all_gather(shard, ranks, group) @ weight, reduce_scatter(rows @ weight, "sum", ranks, group)
+        return [product, share, c10d.wait_tensor(c10d.all_reduce(rows @ weight, "sum", group))]
 
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     options: dict = {"fuse": "always", "codegen": "eager", "timeout_s": timeout_s}

@@ -145,9 +145,5 @@ def may_write_inputs_later(node: fx.Node) -> bool:
     from torch._inductor.fx_passes import reinplace
 
     scatters = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter, aten.copy)
-    return (
-        is_higher_order(node)
-        or node.target in reinplace.inplaceable_ops
-        or node.target in reinplace.inplaceable_foreach_ops
-        or getattr(node.target, "overloadpacket", None) in scatters
-    )
+    reinplaced = node.target in reinplace.inplaceable_ops or node.target in reinplace.inplaceable_foreach_ops
+    return reinplaced or is_higher_order(node) or getattr(node.target, "overloadpacket", None) in scatters

@@ -235,12 +235,8 @@ def compile_eagerly(
         rewrite_graphs(half, rewrite)
         return without_autocast(boxed_nop(half, half_inputs))
 
-    return aot_autograd(
-        fw_compiler=compiler,
-        bw_compiler=compiler,
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )(module, inputs)
+    as_inductor = {"partition_fn": min_cut_rematerialization_partition, "keep_inference_input_mutations": True}
+    return aot_autograd(fw_compiler=compiler, bw_compiler=compiler, **as_inductor)(module, inputs)
 
 
 def stand_in_for(compiled: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,13 +56,10 @@ _TABLE = json.loads(resources.files(__package__).joinpath("rates.json").read_tex
 _USUAL_CHIP = "H100"
 
 
-def _rates(name: str, device: str, chip: str, link: str, link_speed: float = 1.0) -> Rates:
+def _rates(name: str, device: str, chip: str, link: str, speed: float = 1.0) -> Rates:
     figures, paths = _TABLE["chips"][chip], _TABLE["links"][link]
-    lines = tuple(
-        (float(small_us), small_rate * link_speed, float(large_us), large_rate * link_speed)
-        for kind in KINDS
-        for small_us, small_rate, large_us, large_rate in (paths[kind][path] for path in PATHS[device])
-    )
+    listed = [paths[kind][path] for kind in KINDS for path in PATHS[device]]
+    lines = tuple((float(us), rate * speed, float(large_us), large * speed) for us, rate, large_us, large in listed)
     teraflops, memory = float(figures["teraflops"]), float(figures["memory_gb_per_s"])
     return Rates(name, device, figures["multiprocessors"], teraflops, memory, lines)
 

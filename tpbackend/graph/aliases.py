@@ -49,9 +49,7 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def views_of(node: fx.Node) -> list[fx.Node]:
     """`node`, and the views and waits that descend from it without reading or writing it, in graph order."""
-    return reachable(
-        node, lambda parent: (user for user in parent.users if viewed(user) is parent and not mutates(user))
-    )
+    return reachable(node, lambda base: (user for user in base.users if viewed(user) is base and not mutates(user)))
 
 
 def shares_with_operand(node: fx.Node) -> bool:

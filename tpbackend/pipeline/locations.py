@@ -15,12 +15,8 @@ from ..compat.inductor import graph_modules
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?! *File ") +(.*))?')
 _PLUMBING = {"L", "G", "getattr", "_modules", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_NOT_THE_USERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<eval_with_key>",
-    "<frozen ",
-)
+_TORCH, _OURS = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
+_NOT_THE_USERS = (_TORCH + os.sep, _OURS + os.sep, "<eval_with_key>", "<frozen ")
 _LONGEST_LINE = 200
 
 

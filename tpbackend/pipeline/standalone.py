@@ -74,9 +74,7 @@ def _has_effect(node: fx.Node) -> bool:
 def _check(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op == "placeholder" and node.users and "val" not in node.meta:
-            raise ValueError(
-                f"input {node.name} has no example value in meta['val']; trace the graph with make_fx or torch.export"
-            )
+            raise ValueError(f"input {node.name} has no example value in meta['val']; use make_fx or torch.export")
         if node.op == "call_module" and not tracing.checks_inputs(node):
             raise ValueError(f"{node.name} calls a submodule; optimize takes flat graphs, from make_fx or torch.export")
         if getattr(node.target, "namespace", None) == "c10d":

@@ -89,7 +89,7 @@ class Consumers:
     def prepare(self) -> fx.Node:
         """For a plugin's operator: move the weights before the gather, and return its input as `[outer, inner, k]`."""
         if not self.is_plain:
-            raise ValueError("prepare() serves plain proofs only; leave the gather unless the proof's is_plain is true")
+            raise ValueError("prepare() serves plain proofs only; leave the gather unless the proof is_plain")
         self.placement.make_ready(self.inputs)
         return rearrange(self.gather.node, self.gather.inputs[0], self.shard.shape, want=self.shard.flat)
 

@@ -38,12 +38,8 @@ def mergers(graph: fx.Graph) -> list[list[Term]]:
             if not alike or passed_by(alike[-1][0].collective, alike[-1][-1].collective.node, collective.node):
                 alike.append([])
             alike[-1].append(Term(collective, path))
-    return [
-        terms
-        for (total, *_), alike in runs.items()
-        for terms in alike
-        if len(terms) > 1 and not mutation_between(terms[0].collective.node, total)
-    ]
+    sums = [(terms, total) for (total, *_), alike in runs.items() for terms in alike if len(terms) > 1]
+    return [terms for terms, total in sums if not mutation_between(terms[0].collective.node, total)]
 
 
 def _may_merge(collective: Collective) -> bool:

@@ -40,9 +40,7 @@ class Producers:
     def prepare(self) -> list[fx.Node]:
         """For a plugin's operator: each left operand as `[outer, ranks * inner, k]`."""
         if not self.is_plain:
-            raise ValueError(
-                "prepare() serves plain proofs only; leave the scatter unless the proof's is_plain is true"
-            )
+            raise ValueError("prepare() serves plain proofs only; leave the scatter unless the proof is_plain")
         shapes = [(self.outer, divide(m, self.outer), k) for m, k, _ in (matmul.shape for matmul in self.matmuls)]
         return [reshape(self.scatter.node, each.left, shape) for each, shape in zip(self.matmuls, shapes, strict=True)]
 

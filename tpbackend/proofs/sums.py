@@ -301,12 +301,10 @@ def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found
 
 def _share_an_accumulator(first: Held, second: Held) -> bool:
     a, b = first.sum, second.sum
-    return (
-        (first.map, first.padding, a.shape) == (second.map, second.padding, b.shape)
-        and not (a.scales or b.scales)
-        and a.matmuls[0].left.meta["val"].dtype == b.matmuls[0].left.meta["val"].dtype
-        and set(a.matmuls).isdisjoint(b.matmuls)
-    )
+    if (first.map, first.padding, a.shape) != (second.map, second.padding, b.shape) or a.scales or b.scales:
+        return False
+    dtypes = {each.matmuls[0].left.meta["val"].dtype for each in (a, b)}
+    return len(dtypes) == 1 and set(a.matmuls).isdisjoint(b.matmuls)
 
 
 def _scaled(node: fx.Node, found: Found) -> Held | Refusal:

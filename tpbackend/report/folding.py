@@ -1,8 +1,8 @@
 """Turn records into a report's rows, and fold those of repeated layers."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from ..compat.distributed import find_group
@@ -56,7 +56,7 @@ def _likeness(row: Row, nodes: Iterable[str] = ()) -> Row:
     for name in sorted(nodes, key=len, reverse=True):
         reason, fix = reason.replace(name, _unnumbered(name)), fix.replace(name, _unnumbered(name))
     matmuls = tuple(map(_unnumbered, row.fused_with))
-    return dataclasses.replace(row, module=_unnumbered(row.module), fused_with=matmuls, reason=reason, fix=fix)
+    return replace(row, module=_unnumbered(row.module), fused_with=matmuls, reason=reason, fix=fix)
 
 
 class Folding:
@@ -94,10 +94,7 @@ class Folding:
         return notes + [f"There are {len(causes) - _MOST_BREAKS} more graph breaks."] * (len(causes) > _MOST_BREAKS)
 
     def result(self, kind: type[C], events: Iterable[Event], notes: Iterable[str]) -> C:
-        rows = [
-            dataclasses.replace(row, module=_common(modules), count=len(members))
-            for row, modules, members in self._folds.values()
-        ]
+        rows = [replace(row, module=_common(names), count=len(alike)) for row, names, alike in self._folds.values()]
         rows.sort(key=lambda row: _PHASES.index(row.phase))
         drawings = sorted(self._drawings.values(), key=lambda drawing: _PHASES.index(drawing.record.phase))
         notes = list(dict.fromkeys(notes))
@@ -114,7 +111,6 @@ def _folded_calls(events: Sequence[Event]) -> tuple[Call, ...]:
     forced = {event.call for event in events if event.fallback}  # whatever path was chosen for them
     for event in (each for each in events if each.fallback or each.call not in forced):
         folds.setdefault((event.group, event.operator, event.path, event.fallback), []).append(event)
-    calls = [
-        Call(e.call, e.group, str(e.path), e.reason, bool(e.fallback), len(rest) + 1) for *rest, e in folds.values()
-    ]
+    latest = {alike[-1]: len(alike) for alike in folds.values()}
+    calls = [Call(e.call, e.group, str(e.path), e.reason, bool(e.fallback), count) for e, count in latest.items()]
     return tuple(sorted(calls, key=lambda call: not call.fallback))

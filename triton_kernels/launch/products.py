@@ -72,10 +72,8 @@ def _dense(matrix: torch.Tensor) -> torch.Tensor:
 def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, out: torch.Tensor) -> torch.Tensor:
     dtype, row_scale, column_scale, addend, fast_accumulation = epilogue
     shapes = ((1, 1), (1, 1)) if _per_tensor(epilogue) else ((a.shape[0], 1), (1, b.shape[1]))
-    scales = [
-        a.new_ones(shape, dtype=torch.float32) if scale is None else _dense(scale.expand(shape))
-        for scale, shape in zip((row_scale, column_scale), shapes, strict=True)
-    ]
+    pairs = zip((row_scale, column_scale), shapes, strict=True)
+    scales = [a.new_ones(shape, dtype=torch.float32) if x is None else _dense(x.expand(shape)) for x, shape in pairs]
     bias = None
     if addend is not None and addend.shape == (1, b.shape[1]) and dtype != torch.float32:
         bias, addend = _dense(addend)[0], None

@@ -279,20 +279,10 @@ def _outline(chip: Chip, partials: Partials, rank: int, panels: int) -> Transpor
     computed = 0 if panels or way == "sum_pushed" else units
     sizes = (columns, positions, pulled_band, strips, ceil_div(rows, lanes), batch, computed)
     params = Params(0, 0, 0, operands.row_bytes(n, dtype), m, outer, inner, ranks if average else 1, *sizes, order)
-    hooks = Hooks(
-        way,
-        chip.hopper,
-        prepare=await_slot if panels else None,
-        publish=_count_tile if panels else None,
-        move=_move,
-        first=_FIRST_ROUNDS[way],
-        second=_SECOND_SHOT if way == "two_shots" else None,
-        block=block,
-        lanes=lanes,
-        width=width,
-        ranks=ranks,
-        dtype=TRITON_DTYPES[dtype],
-    )
+    rounds = {"move": _move, "first": _FIRST_ROUNDS[way], "second": _SECOND_SHOT if way == "two_shots" else None}
+    beside_matmul = {"prepare": await_slot, "publish": _count_tile} if panels else {}
+    constants = {"block": block, "lanes": lanes, "width": width, "ranks": ranks, "dtype": TRITON_DTYPES[dtype]}
+    hooks = Hooks(way, chip.hopper, **rounds, **beside_matmul, **constants)
     return Transport(hooks, params, positions * columns * strips, ceil_div(units, batch))
 
 
