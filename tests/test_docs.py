@@ -101,7 +101,7 @@ def test_testing_page_runs_on_real_ranks(tmp_path, monkeypatch):
     __import__("test_on_ranks").test_on_real_ranks()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_plugin_page_works_from_an_empty_folder(tmp_path):
     save_files("writing-a-pass.md", tmp_path)
     assert "fused (skip_lone_gathers" in run([sys.executable, "try_it.py"], cwd=tmp_path)

@@ -64,9 +64,9 @@ _UNEVEN = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cann
     ("tokens", "codegen"),
     [
         pytest.param(4, "eager", marks=_UNEVEN, id="one rank has no tokens"),
-        pytest.param(6, "eager", marks=pytest.mark.exhaustive),
-        pytest.param(4, "inductor", marks=[_UNEVEN, pytest.mark.exhaustive]),
-        pytest.param(8, "inductor", marks=[_UNEVEN, pytest.mark.exhaustive]),
+        pytest.param(6, "eager", marks=pytest.mark.slow),
+        pytest.param(4, "inductor", marks=[_UNEVEN, pytest.mark.slow]),
+        pytest.param(8, "inductor", marks=[_UNEVEN, pytest.mark.slow]),
     ],
 )
 def test_three_gathers_become_one_fused_operator_on_every_rank(installed, ranks, tokens, codegen):

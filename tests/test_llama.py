@@ -43,9 +43,7 @@ ALL_FUSED = ([("forward", "fused")] * 4 + [("backward", "fused")] * 4, [4, 4], 0
         pytest.param("cpu", 2, 2, torch.float32, {}, marks=pytest.mark.versions),
         ("cpu", 3, 2, torch.bfloat16, {"codegen": "eager"}),
         ("cpu", 2, 1, torch.float32, {"codegen": "eager", "kernels": "triton"}),
-        pytest.param(
-            "cpu", 3, 2, torch.bfloat16, {"codegen": "eager", "kernels": "triton"}, marks=pytest.mark.exhaustive
-        ),
+        pytest.param("cpu", 3, 2, torch.bfloat16, {"codegen": "eager", "kernels": "triton"}, marks=pytest.mark.slow),
         pytest.param("cuda", 2, 1, torch.float32, {}, marks=gpu),
         pytest.param("cuda", 2, 2, torch.bfloat16, {}, marks=gpu),
         pytest.param("cuda", 2, 2, torch.bfloat16, {"mode": "reduce-overhead"}, marks=gpu),
@@ -59,7 +57,7 @@ def test_block_fuses_8_of_8_and_a_warm_step_makes_no_c10d_call(ranks, where, siz
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if f"tpbackend::{name}" in FUSED else pytest.mark.exhaustive) for name in BUILT_IN],
+    [pytest.param(name, marks=() if f"tpbackend::{name}" in FUSED else pytest.mark.slow) for name in BUILT_IN],
 )
 def test_block_gives_the_same_results_with_any_one_pass_off(ranks, name):
     options = {"codegen": "eager", "verify": True, "passes": {name: False}}

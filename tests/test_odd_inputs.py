@@ -66,7 +66,7 @@ def _run(names, codegen):
     [
         pytest.param("cpu", 1, "eager", marks=pytest.mark.slow),
         ("cpu", 3, "eager"),
-        pytest.param("cpu", 2, "inductor", marks=pytest.mark.exhaustive),
+        pytest.param("cpu", 2, "inductor", marks=pytest.mark.slow),
         pytest.param("cuda", 2, "eager", marks=pytest.mark.gpu),
     ],
 )

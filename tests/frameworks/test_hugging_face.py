@@ -122,7 +122,7 @@ def _compile_config(folder, tokens, codegen="inductor"):
 
 @pytest.mark.slow
 @cpu_only
-@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_generate_with_a_compile_config(ranks, smollm2, codegen):
     folder, tokenizer = smollm2
     tokens = tokenizer(PROMPTS, return_tensors="pt").input_ids
@@ -178,7 +178,7 @@ def _flan_t5(folder, tokens):
     return trained, _outcomes()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @cpu_only
 def test_flan_t5_trains_and_generates_with_a_growing_cache(ranks, tmp_path):
     tokenizer = _excerpt(AutoModelForSeq2SeqLM, FLAN_T5, tmp_path, num_layers=1, num_decoder_layers=1)

@@ -43,6 +43,6 @@ def test_two_layers_fuse_forward_and_backward(ranks, where, codegen, sequence, b
     assert ranks(2, where).run(_train, sequence, buffer, codegen) == [(count, count)] * 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_global_buffer_is_bypassed_under_inductor(ranks):
     assert ranks(2).run(_train, True, True, "inductor") == [(8, 8)] * 2

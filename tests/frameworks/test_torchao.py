@@ -95,7 +95,7 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "codegen", "recipe", "own_styles"),
     [
-        pytest.param("cpu", "inductor", "tensorwise", True, marks=[slow, pytest.mark.exhaustive]),
+        pytest.param("cpu", "inductor", "tensorwise", True, marks=slow),
         pytest.param("cpu", "eager", "tensorwise", True, marks=slow),
         pytest.param("cpu", "eager", "tensorwise", False, marks=slow),
         pytest.param("cpu", "eager", "rowwise", False, marks=slow),

@@ -101,7 +101,7 @@ def test_trains_with_the_backend_given_by_name(ranks, where):
 
 @pytest.mark.parametrize(
     ("where", "count"),
-    [pytest.param("cpu", 4, marks=pytest.mark.exhaustive), pytest.param("cuda", IN_TRAINING, marks=gpu)],
+    [pytest.param("cpu", 4, marks=pytest.mark.slow), pytest.param("cuda", IN_TRAINING, marks=gpu)],
 )
 def test_flex_attention_takes_the_passes_through_inductors_settings(where, count):
     with Ranks(2, where) as fresh:  # a process asks only once which instructions it may use

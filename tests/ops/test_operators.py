@@ -119,7 +119,7 @@ def test_any_group_size(ranks, size, kernels):
     "dtype",
     [
         pytest.param(torch.bfloat16, marks=pytest.mark.versions),
-        pytest.param(torch.float16, marks=pytest.mark.exhaustive),
+        pytest.param(torch.float16, marks=pytest.mark.slow),
         pytest.param(torch.float32, marks=pytest.mark.slow),
     ],
 )

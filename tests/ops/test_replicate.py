@@ -101,7 +101,15 @@ def assert_same_everywhere(results):
     assert all(each == results[0] for each in results)
 
 
-@pytest.mark.parametrize("size", [2, 4, *(pytest.param(size, marks=pytest.mark.exhaustive) for size in range(5, 9))])
+@pytest.mark.parametrize(
+    "size",
+    [
+        2,
+        4,
+        pytest.param(8, marks=pytest.mark.slow),
+        *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (5, 6, 7)),
+    ],
+)
 def test_any_group_size(ranks, size):
     assert_same_everywhere(ranks(size).run(_run_all, [*REDUCTIONS, GATHERS[size % 4]], [(29, 9, (5,))], torch.bfloat16))
 

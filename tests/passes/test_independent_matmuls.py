@@ -209,7 +209,7 @@ def _llama():
 
 
 @pytest.mark.parametrize(
-    "where", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("cuda", marks=pytest.mark.gpu)]
+    "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_all_weight_gradients_of_a_llama_block_join_a_scatter(ranks, where):
     assert ranks(2, where).run(_llama) == [((8, 8), [])] * 2

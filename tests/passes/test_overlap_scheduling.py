@@ -227,7 +227,7 @@ def test_generated_backward_of_a_llama_block_runs_all_weight_gradients_beside_co
 
 
 @pytest.mark.parametrize(
-    "where", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("cuda", marks=pytest.mark.gpu)]
+    "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_scheduled_llama_block_equals_eager(ranks, where):
     for order in ranks(2, where).run(_llama_backward):
@@ -283,7 +283,7 @@ def _route(codegen):
         return _short(check(program, randn(6, 4), randn(4, 4), codegen=codegen).operators)
 
 
-@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_coalesced_collectives_are_scheduled_beside_sizes_that_depend_on_data(ranks, codegen):
     for order in ranks(3).run(_route, codegen):
         assert order.index("gather") < order.index("wait")

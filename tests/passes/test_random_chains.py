@@ -48,7 +48,7 @@ def test_gather(ranks):
     assert 0.25 < sum(fused) / len(fused) < 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_scatter(ranks):
     fused = []
 

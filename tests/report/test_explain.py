@@ -66,7 +66,7 @@ def test_layers_of_one_graph_fold_and_may_be_fake():
         assert outline(explain(model, x)) == fused_outline(2, "Stack.layers.*")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tpbackend", "inductor", "aot_eager"])
 def test_whole_compiled_model_is_explained_whatever_its_backend(backend):
     model, x = stack(2)
@@ -76,7 +76,7 @@ def test_whole_compiled_model_is_explained_whatever_its_backend(backend):
     assert [repr(backend) in note for note in report.notes] == [True] * (backend != "tpbackend")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_layers_that_a_checkpoint_runs_again_count_again(reentrant):
     model, x = stack(2)
@@ -208,7 +208,7 @@ def test_backward_outside_graphs_points_to_the_forward_line():
     assert "switched off" in report.rows[0].reason
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_hooks_of_the_compiled_module_are_named_as_the_cause():
     model, x = stack(1)
     block = model.layers[0]

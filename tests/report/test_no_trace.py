@@ -61,8 +61,8 @@ def _assert_same(ours, theirs):
     ("place", "fail", "options"),
     [
         pytest.param("cpu", False, EAGER, marks=pytest.mark.versions),
-        pytest.param("cpu", True, EAGER, marks=pytest.mark.exhaustive),
-        pytest.param("cpu", False, None, marks=pytest.mark.exhaustive),
+        pytest.param("cpu", True, EAGER, marks=pytest.mark.slow),
+        pytest.param("cpu", False, None, marks=pytest.mark.slow),
         pytest.param("cuda", False, None, marks=pytest.mark.gpu),
     ],
 )
@@ -140,7 +140,7 @@ def test_training_on_real_ranks_goes_on_as_without_it(ranks):
         assert outline(report) == fused_outline(2, "Stack.layers.*")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrapper", "kinds"),
     [(fully_shard, {"all_gather", "reduce_scatter"}), (nn.parallel.DistributedDataParallel, {"all_reduce"})],

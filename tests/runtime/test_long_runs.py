@@ -132,8 +132,7 @@ def test_nothing_grows_on_the_gpu_over_ten_thousand_steps(fake_group):
             for _ in range(count):
                 result = step(x, w)
             assert result.unique().item() == 3 * 16 * 16
-            (workspace,) = groups.state_of(dist.group.WORLD, x.device).workspaces
-            samples.append((_holdings(), len(workspace._graphs)))
+            samples.append((_holdings(), len(groups.state_of(dist.group.WORLD, x.device).recordings)))
     ((before, resident), plans), ((after, later), later_plans) = samples
     assert (after, later_plans) == (before, plans)
     assert later - resident < 1024

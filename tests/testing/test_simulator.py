@@ -38,7 +38,7 @@ def _simulated(program):
 
 @pytest.mark.parametrize(
     ("size", "gradients"),
-    [(3, False), pytest.param(2, True, marks=pytest.mark.slow), pytest.param(4, False, marks=pytest.mark.exhaustive)],
+    [(3, False), pytest.param(2, True, marks=pytest.mark.slow), pytest.param(4, False, marks=pytest.mark.slow)],
 )
 def test_values_are_those_of_real_ranks(ranks, size, gradients):
     found = drawn(programs(ranks=[size], dtypes=[torch.float64], gradients=gradients), 30, seed=0)

@@ -22,7 +22,7 @@ def test_packets_have_system_scope_and_wait_for_the_previous_kernel():
     assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", [A100, H100, B200], ids=name)
 def test_every_way_compiles(chip):
     exchanges = Exchange.gather(8, 1, 64), Exchange.scatter(7, 2, 8192, True), Exchange.all_reduce(2, 1, 16384, True)
