@@ -128,6 +128,7 @@ def test_rename_in_dynamos_internals_costs_only_the_reports_graph_breaks(monkeyp
     assert [row.outcome for row in tpbackend.last_report().rows] == ["fused"]
 
 
+@pytest.mark.slow
 def test_backend_loads_nothing_of_explain():
     program = "import sys, tpbackend.backend; print(*(name for name in sys.modules if name.startswith('tpbackend')))"
     loaded = {

@@ -86,6 +86,7 @@ def environment(folder, requirement):
     return folder / "bin" / "python", {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 
 
+@pytest.mark.slow
 def test_install_from_a_git_url_needs_no_import(repository, tmp_path):
     python, variables = environment(tmp_path, f"git+{repository.as_uri()}")
     location, *outcomes = run([python, "-c", MAIN_JOB], cwd=tmp_path, env=variables).split()
