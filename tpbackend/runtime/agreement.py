@@ -148,7 +148,8 @@ class Agreement:
                 # Where positions have drifted, a peer that seems to be behind may be in this very collective.
                 doubts = peers.page.plain[0] == self._next_call and time.monotonic() - start > _PATIENCE_S
                 verdict = self._step(message, proposal, Mode.NEW if doubts else mode)
-                absent = [rank for rank in range(peers.size) if peers.page.ranks[rank].waiting != encode(message)]
+                with peers as page:  # each step of a waiting peer clears its message for a moment
+                    absent = [rank for rank in range(peers.size) if page.ranks[rank].waiting != encode(message)]
                 return (absent or [peers.rank]) if verdict is Verdict.WAIT else []
 
             peers.wait(missing, self.peers.describe(message), "did not make the call within", timeout_s)
