@@ -137,6 +137,16 @@ def all_gather(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     return c10d.wait_tensor.default(c10d.all_gather_into_tensor.default(shard.contiguous(), ranks, group))
 
 
+def all_to_all(
+    sent: torch.Tensor, ranks: int, group: str, splits: tuple[list[int], list[int]] | None = None
+) -> torch.Tensor:
+    """`splits` are how many rows come from each rank, and how many go to each. By default all are equal."""
+    if sent.dtype in _FLOAT8:
+        return all_to_all(sent.view(torch.uint8), ranks, group, splits).view(sent.dtype)
+    received, given = splits or ([len(sent) // ranks] * ranks,) * 2
+    return c10d.wait_tensor.default(c10d.all_to_all_single.default(sent.contiguous(), received, given, group))
+
+
 def all_reduce_(total: torch.Tensor, reduction: str, group: str) -> torch.Tensor:
     return c10d.wait_tensor.default(c10d.all_reduce_.default(total, reduction, group))
 

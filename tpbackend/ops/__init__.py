@@ -3,7 +3,9 @@
 from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message
+from ..triton_kernels.launch.scaled_rows import packed as pack_scales
 from .all_reduce import MatmulAllReduce, MatmulAllReduceNorm
+from .all_to_all import AllToAllMatmul, MatmulAllToAll
 from .declaration import FusedOp, Settings
 from .deferred import DeferAllGather, DeferredAllGather
 from .dispatch import call, operator_of
@@ -15,7 +17,7 @@ from .transfer import Transfer
 
 # fmt: off
 __all__ = [
-    "AllGatherMatmul", "DeferAllGather", "DeferredAllGather", "FusedOp", "MatmulAllGather", "MatmulAllReduce",
-    "MatmulAllReduceNorm", "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Settings", "Transfer", "Work",
-    "call", "operator_of",
+    "AllGatherMatmul", "AllToAllMatmul", "DeferAllGather", "DeferredAllGather", "FusedOp", "MatmulAllGather",
+    "MatmulAllReduce", "MatmulAllReduceNorm", "MatmulAllToAll", "MatmulReduceScatter", "MergedReduction", "Message",
+    "Path", "Settings", "Transfer", "Work", "call", "operator_of", "pack_scales",
 ]

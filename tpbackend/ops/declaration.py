@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Results = list[torch.Tensor]
 
-_COST_KINDS = {"all_gather": "gather", "reduce_scatter": "scatter", "all_reduce": "all_reduce"}
+_COST_KINDS = {"all_gather": "gather", "reduce_scatter": "scatter", "all_to_all": "scatter", "all_reduce": "all_reduce"}
 
 
 class Settings(NamedTuple):

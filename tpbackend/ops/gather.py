@@ -11,6 +11,7 @@ from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message
 from ..triton_kernels.fused import gather
+from ..triton_kernels.launch import scaled_rows
 from ..triton_kernels.launch.operands import MAX_OPERANDS
 from ..triton_kernels.launch.products import Epilogue, epilogue_of, multiply
 from .declaration import FusedOp, Results, Settings
@@ -37,18 +38,21 @@ class AllGatherMatmul(FusedOp):
     keep: bool = False  # `G` is the last result
     layout: Sequence[int] = ()
     deferred: str = ""  # the id of the `DeferAllGather` that stands where the program has its gather, if any does
+    scales: int = 0  # that each row starts with, as `pack_scales` leaves them. They stand for the row scales.
 
     def _term(self, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         left = gathered.T if self.form == "G.T @ W" else gathered
         return (weight, gathered) if self.form == "W @ G" else (left, weight)
 
-    def _epilogue(self, index: int) -> Epilogue:
-        return epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, index)
+    def _epilogues(self) -> list[Epilogue]:
+        return [epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, at) for at in range(len(self.weights))]
 
     def _results(self, gathered: torch.Tensor, products: Results) -> Results:
         """Add the products that no kernel has computed."""
-        for index in range(len(products), len(self.weights)):
-            products.append(multiply([self._term(gathered, self.weights[index])], self._epilogue(index)))
+        if len(products) < len(self.weights):
+            matrix, epilogues = scaled_rows.unpacked(gathered, self.scales, self._epilogues())
+            for weight, epilogue in list(zip(self.weights, epilogues, strict=True))[len(products) :]:
+                products.append(multiply([self._term(matrix, weight)], epilogue))
         return [*products, gathered.contiguous()] if self.keep else products
 
     def fake(self) -> Results:
@@ -90,8 +94,8 @@ class AllGatherMatmul(FusedOp):
             return self._results(transfer.all_gather(shard), [])
         need = gather.requirements(shard.shape, shard.dtype, ranks)
         if self.form == "G @ W":
-            epilogues = list(map(self._epilogue, range(len(weights))))
-            return self._results(*transfer.launch(need, gather.all_gather_matmul, shard, weights, epilogues))
+            given = (shard, weights, self._epilogues(), self.scales)
+            return self._results(*transfer.launch(need, gather.all_gather_matmul, *given))
         weight_first = self.form == "W @ G"
         taken = [weight.T if weight_first else weight for weight in takewhile(torch.numel, weights[:MAX_OPERANDS])]
         # An uneven split can leave this rank an empty weight, but its peers still need its rows.

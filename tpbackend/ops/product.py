@@ -47,7 +47,7 @@ class ProductOp(FusedOp):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.inputs[0].shape[0], self.weights[0].shape[1]
+        return self.inputs[0].shape[0], self.weights[0].shape[-1]
 
     @property
     def most_bytes(self) -> float | None:
@@ -114,7 +114,8 @@ class ProductOp(FusedOp):
         (terms, epilogue), (m, n) = self.product(), self.shape
         a, b = terms[0]
         # An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles.
-        terms = [term for term in terms if term[0].numel()] or [(a.new_zeros(m, 1), b.new_zeros(1, n))]
+        nothing = (m, 1), (*b.shape[:-2], 1, n)
+        terms = [term for term in terms if term[0].numel()] or [(a.new_zeros(nothing[0]), b.new_zeros(nothing[1]))]
         kept = empty_matrix(m, n, a, self.dtype) if self.keep else None
         product = Product(terms, epilogue, kept, serial=transfer.path is Path.SERIAL)
         result = transfer.launch(problem.requirements(chip_of(a.device)), launcher, problem, product, *rest)

@@ -17,7 +17,7 @@ class Message(NamedTuple):
     The first four fields describe the collective that the program wrote. `shape` has as many elements as its input.
     """
 
-    kind: str  # "all_gather", "reduce_scatter" or "all_reduce"
+    kind: str  # "all_gather", "reduce_scatter", "all_reduce" or "all_to_all"
     shape: tuple[int, ...]
     dtype: torch.dtype
     reduction: str = ""
@@ -42,8 +42,8 @@ class Message(NamedTuple):
 
 def describe_collective(kind: str, elements: int, dtype: torch.dtype, reduction: str = "") -> str:
     """All that NCCL asks to be equal between ranks, of a collective whose input has this many elements."""
-    if kind == "all_gather":
-        return f"all_gather of {elements * dtype.itemsize} bytes"
+    if kind in ("all_gather", "all_to_all"):
+        return f"{kind} of {elements * dtype.itemsize} bytes"
     return f"{kind} ({reduction}) of {elements} {dtype}"
 
 

@@ -7,14 +7,30 @@ import triton.language as tl
 
 from . import hopper
 
+SCALE_BLOCK = tl.constexpr(128)
+
 
 class Extras(NamedTuple):
-    """Each may be empty. The first three hold a pointer, a length and a stride for each product."""
+    """Each may be empty. The first three hold a pointer, a length, a stride and a group's stride for each product."""
 
     row_scales: tl.tuple
     column_scales: tl.tuple
     biases: tl.tuple
     addend: tl.tuple  # a pointer, its rows, and the 16-byte vectors in a row and from one row to the next
+    blocks: tl.tuple  # `BlockScales` for each product
+
+
+class BlockScales(NamedTuple):
+    """Scales for each 128 of a contraction: of each row on the left, and of each 128 columns on the right."""
+
+    rows: tl.tensor
+    height: tl.int32
+    row_stride: tl.int32
+    row_step: tl.int32
+    columns: tl.tensor
+    group_stride: tl.int32
+    column_stride: tl.int32
+    column_step: tl.int32
 
 
 @triton.jit
@@ -27,27 +43,55 @@ def cut(total: tl.tensor, columns: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _entries(vectors: tl.tuple, which: tl.tensor, indices: tl.tensor, neutral: tl.constexpr) -> tl.tuple:
+def _of_product(choices: tl.tuple, which: tl.tensor) -> tl.tuple:
+    chosen = choices[0]
+    for other in tl.static_range(1, len(choices)):
+        if which == other:
+            chosen = choices[other]
+    return chosen
+
+
+@triton.jit
+def _entries(
+    vectors: tl.tuple, which: tl.tensor, group: tl.tensor, indices: tl.tensor, neutral: tl.constexpr
+) -> tl.tuple:
     """One tensor, or none if there are no vectors."""
     if len(vectors) == 0:
         return ()
     else:
-        pointer, length, stride = vectors[0]
-        for other in tl.static_range(1, len(vectors)):
-            if which == other:
-                pointer, length, stride = vectors[other]
-        return (tl.load(pointer + indices.to(tl.int64) * stride, indices < length, neutral),)
+        pointer, length, stride, group_stride = _of_product(vectors, which)
+        return (tl.load(pointer + group * group_stride + indices.to(tl.int64) * stride, indices < length, neutral),)
 
 
 @triton.jit
-def read_vectors(extras: Extras, row: tl.tensor, column: tl.tensor, which: tl.tensor, width: tl.constexpr) -> tl.tuple:
+def read_vectors(
+    extras: Extras, group: tl.tensor, row: tl.tensor, column: tl.tensor, which: tl.tensor, width: tl.constexpr
+) -> tl.tuple:
     """The scales and biases for half a panel of product `which`. Few to a thread, so they can be read early."""
     rows, columns = row + hopper.indices(hopper.zeros(width // 2, width, 64), 0), column + hopper.one_each(width)
     return (
-        _entries(extras.row_scales, which, rows, 1.0),
-        _entries(extras.column_scales, which, columns, 1.0),
-        _entries(extras.biases, which, columns, 0.0),
+        _entries(extras.row_scales, which, 0, rows, 1.0),
+        _entries(extras.column_scales, which, group, columns, 1.0),
+        _entries(extras.biases, which, group, columns, 0.0),
     )
+
+
+@triton.jit
+def find_scales(
+    extras: Extras, group: tl.tensor, row: tl.tensor, column: tl.tensor, which: tl.tensor, total: tl.tensor
+) -> tl.tuple:
+    """Where the first block scales of half a panel are, and how far it is to the next."""
+    scales = _of_product(extras.blocks, which)
+    rows = tl.minimum(row + hopper.indices(total, 0), scales.height - 1).to(tl.int64)
+    columns = scales.columns + group * scales.group_stride + column // SCALE_BLOCK * scales.column_stride
+    return scales.rows + rows * scales.row_stride, scales.row_step, columns, scales.column_step
+
+
+@triton.jit
+def read_scales(found: tl.tuple, depth: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    rows, row_step, columns, column_step = found
+    block = depth // SCALE_BLOCK
+    return tl.load(rows + block.to(tl.int64) * row_step), tl.load(columns + block * column_step)
 
 
 @triton.jit

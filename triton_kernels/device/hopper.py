@@ -76,11 +76,21 @@ def transposed(memory: Memory) -> Memory:
 
 
 @triton.jit
-def load(
-    matrix: Descriptor, row: tl.tensor, column: tl.tensor, memory: Memory, barriers: Memory, index: tl.tensor
-) -> None:
-    """Start to load a block. It has zeros past the matrix's edges, so nothing needs a mask."""
-    _tma_load(matrix, [row, column], barriers.index(index), memory)
+def _stacked(memory: Memory) -> Memory:
+    layout: tl.constexpr = gl.NVMMASharedLayout(128, memory.dtype.primitive_bitwidth, 3)
+    return _reinterpret(memory, memory.dtype, [1, memory.shape[0], memory.shape[1]], layout)
+
+
+@triton.jit
+def load(matrix: Descriptor, place: tl.tuple, memory: Memory, barriers: Memory, index: tl.tensor) -> None:
+    """Start to load a block. It has zeros past the matrix's edges, so nothing needs a mask.
+
+    Its `place` is a row and a column. In a stack of matrices, the matrix's number comes first.
+    """
+    if len(place) == 2:
+        _tma_load(matrix, place, barriers.index(index), memory)
+    else:
+        _tma_load(matrix, place, barriers.index(index), _stacked(memory))
 
 
 @triton.jit
@@ -92,9 +102,12 @@ def stage(memory: Memory, values: tl.tensor) -> None:
 
 
 @triton.jit
-def store(matrix: Descriptor, row: tl.tensor, column: tl.tensor, memory: Memory) -> None:
+def store(matrix: Descriptor, place: tl.tuple, memory: Memory) -> None:
     """Start to store what of a block is within the matrix."""
-    _tma_store(matrix, [row, column], memory)
+    if len(place) == 2:
+        _tma_store(matrix, place, memory)
+    else:
+        _tma_store(matrix, place, _stacked(memory))
 
 
 @triton.jit
@@ -118,6 +131,12 @@ def multiply(a: Memory, b: Memory, total: tl.tensor, promoted: tl.constexpr) -> 
         return total + cores.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False)
     else:
         return cores.warpgroup_mma_wait(1, (cores.warpgroup_mma(a, b, total, is_async=True),))
+
+
+@triton.jit
+def multiply_scaled(a: Memory, b: Memory, total: tl.tensor, row_scales: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """A promoted step whose product is scaled."""
+    return total + cores.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False) * (row_scales * scale)[:, None]
 
 
 @triton.jit

@@ -5,7 +5,8 @@ roles. One loads operands into a ring of stages, as soon as the transport says t
 of four multiply half a tile each. One tells the transport of each tile that is stored, and two are the transport's own.
 The warps that multiply never touch the link, nor wait for a fence.
 
-A tile is one or two *panels* wide, and each panel may belong to another weight.
+A tile is one or two *panels* wide, and each panel may belong to another weight. Each group of rows may have
+weights of its own, as experts do.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from .epilogue import Extras
 from .flags import CallInfo
 from .hopper import Descriptor, Memory
 from .state import SHARES_DONE, TILES_CLAIMED
-from .tiles import Order
+from .tiles import Groups, Order
 
 MOVERS = tl.constexpr(2)  # the transport's warps
 _LEAVERS = tl.constexpr(MOVERS.value + 2)  # the warps that use the state to the end
@@ -44,6 +45,8 @@ class Config:
     right_transposed: bool  # the right operands are described as their transposes
     result_transposed: bool
     promoted: bool
+    grouped: bool  # the right operands are stacks of matrices, and the results are described as windows of rows
+    block_scaled: bool
 
 
 class Sizes(NamedTuple):
@@ -55,6 +58,8 @@ class Sizes(NamedTuple):
     third_from: tl.int32
     whole: tl.int32  # tiles that one program computes alone. The others are too few for a wave.
     shares: tl.int32  # programs that divide the steps of each of the others
+    first_step: tl.int32 = 0  # the steps start with this one, whose bytes the transport brings first, and wrap around
+    head: tl.int32 = 0  # bytes that come before a row of the left operand, and hold its scales
 
 
 class _Ring(NamedTuple):
@@ -66,7 +71,7 @@ class _Ring(NamedTuple):
     stored: Memory  # they have stored a tile
     noted: Memory  # the warp that publishes knows which
     buffers: tl.tensor
-    notes: tl.tensor  # sixteen bytes on the tile that starts in each stage, then on the one that is stored
+    notes: tl.tensor  # 32 bytes on the tile that starts in each stage, then on the one that is stored
 
 
 class _Job(NamedTuple):
@@ -74,6 +79,7 @@ class _Job(NamedTuple):
     params: tl.tuple
     order: Order
     sizes: Sizes
+    groups: Groups
     lefts: tl.tuple
     rights: tl.tuple
     ring: _Ring
@@ -105,17 +111,23 @@ def _next_stage(stage: tl.tensor, parity: tl.tensor, config: tl.constexpr) -> tu
 
 @triton.jit
 def _load_step(
-    job: _Job, stage: tl.tensor, block: tl.tensor, column: tl.tensor, step: tl.tensor, config: tl.constexpr
+    job: _Job,
+    stage: tl.tensor,
+    group: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    step: tl.tensor,
+    config: tl.constexpr,
 ) -> None:
     ring = job.ring
     hopper.expect(ring.filled, stage, (1 + config.panels) * config.m * config.k * config.left.primitive_bitwidth // 8)
     a, _, depth = _pick(job.lefts, step, job.sizes)
     if config.contracts_rows:
         memory = hopper.block(ring.lefts, stage, config.k, config.m, config.left)
-        hopper.load(a, depth * config.k, block * config.m, memory, ring.filled, stage)
+        hopper.load(a, (depth * config.k, row), memory, ring.filled, stage)
     else:
         memory = hopper.block(ring.lefts, stage, config.m, config.k, config.left)
-        hopper.load(a, block * config.m, depth * config.k, memory, ring.filled, stage)
+        hopper.load(a, (row, depth * config.k), memory, ring.filled, stage)
     panels: tl.constexpr = config.panels
     for index in tl.static_range(panels):
         panel = column * config.panels + index
@@ -125,10 +137,14 @@ def _load_step(
             b, _, panel = _pick(job.rights, panel, job.sizes)
         if config.right_transposed:
             target = hopper.block(ring.rights, stage * config.panels + index, config.m, config.k, config.right)
-            hopper.load(b, panel * config.m, depth * config.k, target, ring.filled, stage)
+            place = (panel * config.m, depth * config.k)
         else:
             target = hopper.block(ring.rights, stage * config.panels + index, config.k, config.m, config.right)
-            hopper.load(b, depth * config.k, panel * config.m, target, ring.filled, stage)
+            place = (depth * config.k, panel * config.m)
+        if config.grouped:
+            hopper.load(b, (group, place[0], place[1]), target, ring.filled, stage)
+        else:
+            hopper.load(b, place, target, ring.filled, stage)
 
 
 @triton.jit
@@ -149,39 +165,50 @@ def _load(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
         across = sizes.columns // order.abreast
         position, column = tiles.swept(tile // order.abreast, order.blocks, across, order.lead, order.band)
         block, column = tiles.block_at(order, position), column * order.abreast + tile % order.abreast
+        if config.grouped:
+            group, row, end = tiles.rows_of(job.groups, block, config.m)
+        else:
+            group, row, end = 0, block * config.m, (block + 1) * config.m
         if not config.contracts_rows:
             arrived = 0
         for index in range(start, stop):
-            step = index
+            step = index + sizes.first_step
+            step = tl.where(step < sizes.steps, step, step - sizes.steps)
             if config.contracts_rows:  # every tile needs every row, so the steps follow the order of their arrival
                 block_steps: tl.constexpr = config.m // config.k
                 rows = tiles.block_at(job.params.order, index // block_steps)
                 step = rows * block_steps + index % block_steps
                 if index >= arrived:
-                    hooks.await_rows(warp, job.params, rows, rows * 0 + WHOLE_ROW, hooks)
+                    hooks.await_rows(
+                        warp, job.params, rows * config.m, (rows + 1) * config.m, rows * 0 + WHOLE_ROW, hooks
+                    )
                     arrived = (index // block_steps + 1) * block_steps
             elif hooks.await_rows is not None:  # noqa: SIM102 - decided at compile time, unlike the test inside
                 if index >= arrived:
-                    last_byte = (index + 1) * step_bytes - 1
-                    arrived = hooks.await_rows(warp, job.params, block, last_byte, hooks) // step_bytes
+                    last_byte = sizes.head + (index + 1) * step_bytes - 1
+                    arrived = (
+                        hooks.await_rows(warp, job.params, row, end, last_byte, hooks) - sizes.head
+                    ) // step_bytes
             hopper.wait(ring.emptied, stage, parity)
             if index == start:
-                copies.write_words(ring.notes + 16 * stage, (block, column, stop - start, share))
-            _load_step(job, stage, block, column, step, config)
+                copies.write_words(ring.notes + 32 * stage, (block, column, stop - start, share))
+                if config.grouped or config.block_scaled:
+                    copies.write_words(ring.notes + 32 * stage + 16, (group, row, end, start))
+            _load_step(job, stage, group, row, column, step, config)
             stage, parity = _next_stage(stage, parity, config)
         item = flags.claim(warp, TILES_CLAIMED)
         hopper.wait(ring.emptied, stage, parity)
         hopper.arrive(ring.filled, stage)
         stage, parity = _next_stage(stage, parity, config)
     hopper.wait(ring.emptied, stage, parity)
-    copies.write_words(ring.notes + 16 * stage, (0, 0, 0, 0))  # no steps: the end
+    copies.write_words(ring.notes + 32 * stage, (0, 0, 0, 0))  # no steps: the end
     hopper.arrive(ring.filled, stage)
     hopper.wait(ring.prepared, 0, 0)
     flags.leave(warp, _LEAVERS, hooks.ends_call)
 
 
 @triton.jit
-def _step(ring: _Ring, stage: tl.tensor, total: tl.tensor, half: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+def _operands(ring: _Ring, stage: tl.tensor, half: tl.constexpr, config: tl.constexpr) -> tuple[Memory, Memory]:
     if config.contracts_rows:
         a = hopper.transposed(hopper.block(ring.lefts, 2 * stage + half, config.k, config.m // 2, config.left))
     else:
@@ -190,17 +217,19 @@ def _step(ring: _Ring, stage: tl.tensor, total: tl.tensor, half: tl.constexpr, c
         b = hopper.transposed(hopper.block(ring.rights, stage, config.panels * config.m, config.k, config.right))
     else:
         b = hopper.block(ring.rights, stage, config.k, config.panels * config.m, config.right)
-    return hopper.multiply(a, b, total, config.promoted)
+    return a, b
 
 
 @triton.jit
-def _places(job: _Job, results: _Results, row: tl.tensor, column: tl.tensor, config: tl.constexpr) -> tl.tuple:
+def _places(
+    job: _Job, results: _Results, group: tl.tensor, row: tl.tensor, column: tl.tensor, config: tl.constexpr
+) -> tl.tuple:
     """For each panel of a tile: its product, its first column there, and its scales and biases."""
     panels: tl.constexpr = config.panels
     places = ()
     for index in tl.static_range(panels):
         c, which, panel = _pick(results.products, column * panels + index, job.sizes)
-        vectors = epilogue.read_vectors(results.extras, row, panel * config.m, which, config.m)
+        vectors = epilogue.read_vectors(results.extras, group, row, panel * config.m, which, config.m)
         places += ((c, panel * config.m, vectors),)  # type: ignore[assignment]
     return places
 
@@ -212,6 +241,7 @@ def _store(
     stage: tl.tensor,
     panels: tl.tuple,
     row: tl.tensor,
+    end: tl.tensor,
     places: tl.tuple,
     half: tl.constexpr,
     config: tl.constexpr,
@@ -237,12 +267,16 @@ def _store(
             tl.debug_barrier()
         if config.result_transposed:
             hopper.stage(hopper.transposed(memory), chunk)
-            hopper.store(c, start, row, memory)
+            place = (start, row)
         else:
             hopper.stage(memory, chunk)
-            hopper.store(c, row, start, memory)
+            place = (row, start)
+        if config.grouped:  # the window that ends with the group, so that TMA leaves out the next one's rows
+            count = tl.minimum(tl.maximum(end - row, 0), height)
+            place = (row + count, height - count, start)  # type: ignore[assignment]
+        hopper.store(c, place, memory)
         if len(results.kept) > 0:
-            hopper.store(results.kept[0], row, start, memory)
+            hopper.store(results.kept[0], place, memory)
 
 
 @triton.jit
@@ -250,7 +284,7 @@ def _hand_over(ring: _Ring, block: tl.tensor, tile: tl.tensor, parity: tl.tensor
     """Tell the warp that publishes of the last tile, once it is in memory."""
     copies.complete_stores(True)
     hopper.wait(ring.noted, 0, parity)
-    copies.write_words(ring.notes + 16 * config.stages, (block, tile, 0, 0))
+    copies.write_words(ring.notes + 32 * config.stages, (block, tile, 0, 0))
     hopper.arrive(ring.stored, 0)
     return parity ^ 1
 
@@ -265,12 +299,25 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
     hopper.wait(ring.filled, stage, parity)
     block, column, steps, share = copies.read_words(ring.notes)
     while steps > 0:
-        row = block * config.m + half * (config.m // 2)
-        places = _places(job, results, row, column, config)
+        if config.grouped or config.block_scaled:
+            group, row, end, start = copies.read_words(ring.notes + 32 * stage + 16)
+        else:
+            group, row, end = 0, block * config.m, 0
+        row += half * (config.m // 2)
+        places = _places(job, results, group, row, column, config)
         total = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
+        if config.block_scaled:
+            _, which, panel = _pick(results.products, column, job.sizes)
+            found = epilogue.find_scales(results.extras, group, row, panel * config.m, which, total)
+            scales = epilogue.read_scales(found, start * config.k)
         for index in range(steps):
             hopper.wait(ring.filled, stage, parity)
-            total = _step(ring, stage, total, half, config)
+            a, b = _operands(ring, stage, half, config)
+            if config.block_scaled:  # the next step's scales arrive during this one
+                following = epilogue.read_scales(found, (start + tl.minimum(index + 1, steps - 1)) * config.k)
+                total, scales = hopper.multiply_scaled(a, b, total, scales[0], scales[1]), following
+            else:
+                total = hopper.multiply(a, b, total, config.promoted)
             hopper.await_reads(0)
             hopper.arrive(ring.emptied, tl.maximum(used, 0), used >= 0)
             if hooks.publish is not None:  # noqa: SIM102
@@ -283,7 +330,7 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
         hopper.arrive(ring.emptied, used)
         hopper.wait(ring.filled, stage, parity)
         if len(results.scratch) == 0:
-            _store(job, results, stage, panels, row, places, half, config)
+            _store(job, results, stage, panels, row, end, places, half, config)
         else:
             is_whole = share < 0
             if share >= 0:
@@ -291,11 +338,11 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
                 scratch, shares = results.scratch[0], job.sizes.shares
                 panels, is_whole = epilogue.join_shares(panels, scratch, counters, share, shares, half)
             if is_whole:
-                _store(job, results, stage, panels, row, places, half, config)
+                _store(job, results, stage, panels, row, end, places, half, config)
         used, last_block, last_tile = stage, block, share + job.sizes.whole
         stage, parity = _next_stage(stage, parity, config)
         hopper.wait(ring.filled, stage, parity)
-        block, column, steps, share = copies.read_words(ring.notes + 16 * stage)
+        block, column, steps, share = copies.read_words(ring.notes + 32 * stage)
     if hooks.publish is not None:
         if last_block >= 0:
             note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
@@ -310,7 +357,7 @@ def _publish(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
         block, parity = 0, 0
         while block >= 0:
             hopper.wait(ring.stored, 0, parity)
-            block, tile, _, _ = copies.read_words(ring.notes + 16 * config.stages)
+            block, tile, _, _ = copies.read_words(ring.notes + 32 * config.stages)
             hopper.arrive(ring.noted, 0)
             if block >= 0:
                 hooks.publish(warp, job.params, block, tile, hooks)
@@ -369,11 +416,12 @@ def matmul(
     params: tl.tuple,
     order: Order,
     sizes: Sizes,
+    groups: Groups,
     config: tl.constexpr,
     hooks: tl.constexpr,
 ) -> None:
     """`c_i = a @ b_i`, or `c = sum(a_i @ b_i)` with a copy in `kept`. `params` and `hooks` are the transport."""
-    buffers = copies.reserve(MOVERS * hooks.buffer_bytes + 16 * (config.stages + 1))
+    buffers = copies.reserve(MOVERS * hooks.buffer_bytes + 32 * (config.stages + 1))
     ring = _Ring(
         hopper.new_blocks(config.stages, config.m, config.k, config.left),
         hopper.new_blocks(config.stages * config.panels, config.m, config.k, config.right),
@@ -385,8 +433,13 @@ def matmul(
         buffers,
         buffers + MOVERS * hooks.buffer_bytes,
     )
-    job = _Job(call, params, order, sizes, _present(a0, a1, a2), _present(b0, b1, b2), ring)
     results = _Results(_present(c0, c1, c2), _present(kept), _present(scratch), extras)
     ptx.await_previous_kernel(True)
     ptx.start_next_kernel(True)
+    if config.grouped:
+        blocks = tiles.counted(groups, 0, order.blocks)
+        order = Order(blocks, order.first, blocks, 1, order.length, 1, order.lead, order.band, order.abreast)
+        columns, steps, second_from, third_from, _, shares, first_step, head = sizes
+        sizes = Sizes(columns, steps, second_from, third_from, blocks * columns, shares, first_step, head)
+    job = _Job(call, params, order, sizes, groups, _present(a0, a1, a2), _present(b0, b1, b2), ring)
     _run_roles(job, results, config, hooks)

@@ -25,6 +25,38 @@ class Order(NamedTuple):
     abreast: tl.int32
 
 
+class Groups(NamedTuple):
+    """Stretches of rows, each with a weight of its own. Each starts a new block, so its last one may be short."""
+
+    rows: tl.int32  # of each, unless there is a table
+    # Or an address of entries of four 32-bit words. The first holds how many blocks and how many rows there are. Each
+    # other holds a block's group, its first row and its end.
+    table: tl.int64 = 0
+
+
+@triton.jit
+def counted(groups: Groups, word: tl.constexpr, otherwise: tl.tensor) -> tl.tensor:
+    """The blocks (word 0) or the rows (word 1), where only the device knows how many there are."""
+    count = otherwise
+    if groups.table != 0:
+        count = tl.load(groups.table.to(tl.pointer_type(tl.int32)) + word)
+    return count
+
+
+@triton.jit
+def rows_of(groups: Groups, block: tl.tensor, height: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A block's group, its first row and its end."""
+    if groups.table != 0:
+        entry = groups.table.to(tl.pointer_type(tl.int32)) + 4 * (block + 1)
+        group, first, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    else:
+        each = tl.cdiv(groups.rows, height)
+        group = block // each
+        first = group * groups.rows + block % each * height
+        stop = tl.minimum(first + height, (group + 1) * groups.rows)
+    return group, first, stop
+
+
 def in_sequence(blocks: int, first: int, band: int, abreast: int = 1) -> Order:
     return Order(blocks, first, blocks, 1, 0, 1, min(band, blocks), band, abreast)
 

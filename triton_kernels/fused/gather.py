@@ -4,25 +4,24 @@ from collections.abc import Sequence
 
 import torch
 
-from ..device.state import BLOCK_WORDS, Call, Need
-from ..launch import Chip, ceil_div, chip_of, operands, tuning
-from ..launch.operands import MAX_OPERANDS
-from ..launch.products import Epilogue, multiply
+from ..device.state import Call, Need
+from ..launch import Chip, chip_of, operands, scaled_rows, tuning
+from ..launch.products import Epilogue
 from ..launch.steps import Branch, Step, run_call
 from ..transports import shards
+from .arrivals import Results, Weights, fusable, side_by_side
 from .matmul import Matmul
-
-_LEAST_BLOCK_ROWS = 32
-Weights = Sequence[torch.Tensor]
-Results = tuple[torch.Tensor, list[torch.Tensor]]  # the gathered matrix, and the products
 
 
 def requirements(shape: torch.Size, dtype: torch.dtype, ranks: int) -> Need:
     """What a gather of such shards needs. It depends on no weight, so all ranks get the same."""
     outer, inner, k = shape
-    blocks = ceil_div(outer * ranks * inner, _LEAST_BLOCK_ROWS)
-    slot_bytes = outer * inner * operands.row_bytes(k, dtype)
-    return Need(slot_bytes, blocks * BLOCK_WORDS.value, max(outer * ranks * inner, k))
+    m = outer * ranks * inner
+    return Need(outer * inner * operands.row_bytes(k, dtype), shards.counters_needed(m), max(m, k))
+
+
+def _by_engine(call: Call, message: torch.Tensor) -> bool:
+    return message.nbytes >= call.engine_bytes
 
 
 def _usable_chip(call: Call, shard: torch.Tensor) -> Chip:
@@ -32,7 +31,7 @@ def _usable_chip(call: Call, shard: torch.Tensor) -> Chip:
     driver's copies, it must leave them one.
     """
     chip = chip_of(shard.device)
-    if shard.nbytes // len(shard) >= call.engine_bytes:
+    if _by_engine(call, shard[0]):
         return chip._replace(multiprocessors=chip.multiprocessors - 1)
     return chip
 
@@ -46,7 +45,7 @@ def plan(
         band = 1 if matmul.contracts_rows else tuning.gather_band(chip, matmul.tile, inner, matmul.widths)
     sizes = shards.Shards(outer, call.ranks, inner, operands.row_bytes(k, shard.dtype))
     arguments = (chip, call, sizes, shard.data_ptr(), gathered.data_ptr(), band)
-    if inner * k * shard.itemsize < call.engine_bytes:
+    if not _by_engine(call, shard[:inner]):
         transport = shards.in_bulk(*arguments)
         return [matmul.beside(chip, call, transport) if matmul else transport.alone(chip, call)]
     offer, follow = shards.by_engine(*arguments)
@@ -58,50 +57,28 @@ def plan(
     return [*copying, Branch.JOIN, follow.alone(chip, call)]
 
 
-def _fusable(chip: Chip, shard: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue]) -> int:
-    """How many of the first weights one launch takes. An uneven split can leave a weight with no columns."""
-    if not (weights and chip.multiplies(shard.dtype) and chip.multiplies(weights[0].dtype)):
-        return 0
-    for index, (weight, epilogue) in enumerate(zip(weights[:MAX_OPERANDS], epilogues, strict=False)):
-        if weight.dtype != weights[0].dtype or not weight.shape[1] or epilogue.dtype.itemsize == 1:
-            return index
-        if epilogue.addend is not None and len(epilogue.addend) > 1:
-            return index
-    return min(len(weights), MAX_OPERANDS)
-
-
-def _side_by_side(
-    chip: Chip, call: Call, inner: int, left: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue]
-) -> Matmul:
-    """`left @ weight` for each weight, in new memory. The rows of `left` arrive in messages of `inner`."""
-    (m, k), itemsize, widths = left.shape, left.itemsize, tuple([weight.shape[1] for weight in weights])
-    products = [operands.empty_matrix(m, width, left, epilogues[0].dtype) for width in widths]
-    promoted = operands.is_promoted(left.dtype, epilogues[0])
-    if tuning.awaits_the_link(call.fast_link, inner * k * itemsize >= call.engine_bytes, itemsize, sum(widths)):
-        tile = tuning.choose_tile(chip, itemsize, inner, widths, promoted)
-    else:
-        tile = tuning.choose_tile(chip, itemsize, m, widths, promoted, k)
-    _, shares, programs, _ = tuning.schedule(chip, tile, m, widths, k)
-    if shares > 1:
-        scratch = left.new_empty(programs * tile.m * tile.n, dtype=torch.float32)
-    else:  # a kernel that has no tile to share still takes a pointer, so that new sizes compile nothing
-        scratch = call.slot.view(torch.float32)
-    return Matmul(tile, [left], weights, products, epilogues, scratch=scratch)
-
-
-def all_gather_matmul(call: Call, shard: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue]) -> Results:
-    """Gather `[outer, inner, k]` shards, which may not be empty, into a matrix, and multiply it by each weight.
+def all_gather_matmul(
+    call: Call, shard: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue], scales: int = 0
+) -> Results:
+    """Gather `[outer, inner, k]` shards, which may not be empty, and multiply by as many weights as a kernel takes.
 
     The epilogues agree in their dtype and accumulation. Peers see only the slot, which no weight or epilogue affects.
+    Each row starts with this many `scales`, which take the place of the epilogues' row scales.
     """
-    outer, inner, k = shard.shape
-    chip, gathered = _usable_chip(call, shard), operands.empty_matrix(outer * call.ranks * inner, k, shard)
-    rows, count = operands.packed(shard.flatten(0, 1)), _fusable(chip, shard, weights, epilogues)
-    matmul = _side_by_side(chip, call, inner, gathered, weights[:count], epilogues[:count]) if count else None
+    (outer, inner, k), chip, matmul = shard.shape, _usable_chip(call, shard), None
+    gathered, rows = operands.empty_matrix(outer * call.ranks * inner, k, shard), operands.packed(shard.flatten(0, 1))
+    left, epilogues = scaled_rows.unpacked(gathered, scales, epilogues)
+    if count := fusable(chip, shard.dtype, weights, epilogues):
+        widths = tuple([weight.shape[1] for weight in weights[:count]])
+        promoted = operands.is_promoted(shard.dtype, epilogues[0])
+        if tuning.awaits_the_link(call.fast_link, _by_engine(call, shard[0]), shard.itemsize, sum(widths)):
+            tile = tuning.choose_tile(chip, shard.itemsize, inner, widths, promoted)
+        else:
+            tile = tuning.choose_tile(chip, shard.itemsize, len(left), widths, promoted, left.shape[1])
+        matmul = side_by_side(chip, call, left, weights[:count], epilogues[:count], tile)
+        matmul = matmul._replace(head=k - left.shape[1])
     run_call(call, plan(chip, call, outer, rows, gathered, matmul))
-    rest = [multiply([(gathered, weights[index])], epilogues[index]) for index in range(count, len(weights))]
-    products = matmul.results if matmul else []
-    return gathered, [product.contiguous() for product in products] + rest
+    return gathered, [product.contiguous() for product in matmul.results] if matmul else []
 
 
 def all_gather_contract(call: Call, shard: torch.Tensor, weights: Weights, weight_first: bool) -> Results:
@@ -113,9 +90,7 @@ def all_gather_contract(call: Call, shard: torch.Tensor, weights: Weights, weigh
     (outer, inner, k), epilogue = shard.shape, Epilogue(shard.dtype)
     chip, widths = _usable_chip(call, shard), tuple([weight.shape[1] for weight in weights])
     if not chip.multiplies(shard.dtype) or shard.itemsize == 1:  # tensor cores read float8 only along the contraction
-        gathered, _ = all_gather_matmul(call, shard, [], [])
-        terms = [(weight.T, gathered) if weight_first else (gathered.T, weight) for weight in weights]
-        return gathered, [multiply([term], epilogue) for term in terms]
+        return all_gather_matmul(call, shard, [], [])
     rows, gathered = operands.packed(shard.flatten(0, 1)), operands.empty_matrix(outer * call.ranks * inner, k, shard)
     products = [operands.empty_matrix(*((n, k) if weight_first else (k, n)), shard) for n in widths]
     tile, epilogues = tuning.choose_tile(chip, shard.itemsize, k, widths), [epilogue] * len(weights)

@@ -1,4 +1,4 @@
-"""A rank's partial product, and how it reaches the peers by bulk copies: what the scatter and the all-reduce share."""
+"""A rank's partial product, and how it reaches the peers by bulk copies: what the operators that send one share."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from ..launch.operands import MAX_OPERANDS
 from ..launch.products import Epilogue, Terms
 from ..launch.steps import Multiply, Step
 from ..launch.tuning import Tile
-from ..transports import engine, partials
+from ..transports import engine, partials, sweeps
 from ..transports.partials import Partials
-from .matmul import Matmul
+from .matmul import Matmul, Ragged, groups_of
 
 
 class Product(NamedTuple):
@@ -22,14 +22,14 @@ class Product(NamedTuple):
     epilogue: Epilogue
     kept: torch.Tensor | None = None  # gets a copy of the partial product
     serial: bool = False  # cuBLAS computes it, before anything is sent
+    ragged: Ragged | None = None
 
     def columns(self, start: int, stop: int) -> "Product":
-        def cut(matrix: torch.Tensor | None) -> torch.Tensor | None:
-            return matrix if matrix is None or matrix.shape[1] == 1 else matrix[:, start:stop]
-
-        dtype, row_scale, column_scale, addend, fast_accumulation = self.epilogue
-        epilogue = Epilogue(dtype, row_scale, cut(column_scale), cut(addend), fast_accumulation)
-        return Product([(a, b[:, start:stop]) for a, b in self.terms], epilogue, cut(self.kept), self.serial)
+        terms, kept = (
+            [(a, b[:, start:stop]) for a, b in self.terms],
+            None if self.kept is None else self.kept[:, start:stop],
+        )
+        return Product(terms, self.epilogue.columns(start, stop), kept, self.serial)
 
     def rows(self, start: int, stop: int) -> "Product":
         kept = None if self.kept is None else self.kept[start:stop]
@@ -37,7 +37,7 @@ class Product(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return sum(b.shape[0] for _, b in self.terms)
+        return sum(b.shape[-2] for _, b in self.terms)
 
     @property
     def itemsize(self) -> int:
@@ -53,19 +53,20 @@ class Product(NamedTuple):
             terms = [(a.bfloat16(), b.bfloat16()) for a, b in terms]  # which holds every float8 exactly
         if len(terms) > MAX_OPERANDS:
             lefts, rights = zip(*terms[MAX_OPERANDS - 1 :], strict=True)
-            terms = [*terms[: MAX_OPERANDS - 1], (torch.cat(lefts, dim=1), torch.cat(rights, dim=0))]
+            terms = [*terms[: MAX_OPERANDS - 1], (torch.cat(lefts, dim=1), torch.cat(rights, dim=-2))]
         return self._replace(terms=terms)
 
     def tile(self, chip: Chip, transfer: float = 0.0) -> Tile:
         (a, b), promoted = self.terms[0], operands.is_promoted(self.terms[0][0].dtype, self.epilogue)
-        return tuning.choose_tile(chip, a.itemsize, a.shape[0], (b.shape[1],), promoted, 0, transfer)
+        _, _, rows = groups_of(chip, len(a), b, self.ragged)
+        return tuning.choose_tile(chip, a.itemsize, rows, (b.shape[-1],), promoted, 0, transfer)
 
     def by_kernel(self, tile: Tile, out: torch.Tensor) -> Matmul:
         lefts, weights = [operands.aligned(a) for a, _ in self.terms], [b for _, b in self.terms]
         return Matmul(tile, lefts, weights, [out], [self.epilogue], self.kept, sums_terms=True)
 
     def by_library(self, out: torch.Tensor) -> Multiply:
-        return Multiply(self.terms, self.epilogue, out, self.kept)
+        return Multiply(self.terms, self.epilogue, out, self.kept, self.ragged and self.ragged.ends)
 
 
 def as_matrix(memory: torch.Tensor, m: int, n: int, dtype: torch.dtype) -> torch.Tensor:
@@ -84,3 +85,17 @@ def pulled(chip: Chip, call: Call, sizes: Partials, product: Product, out: torch
     tile = product.tile(chip, tuning.transfer_share(sizes.received, product.itemsize, product.depth))
     transport = partials.in_bulk(chip, call.rank, sizes, tile.panels, out, parts_apart)
     return [product.by_kernel(tile, partial).beside(chip, call, transport)]
+
+
+def swept(chip: Chip, call: Call, target: sweeps.Target, product: Product) -> list[Step]:
+    """Write the product to this rank's slot, and fill the target from all slots."""
+    (a, b), dtype = product.terms[0], product.epilogue.dtype
+    m, n = len(a), b.shape[-1]
+    whole, (groups, blocks, _) = as_matrix(call.slot, m, n, dtype), groups_of(chip, m, b, product.ragged)
+    if not product.suits_kernel(chip):
+        transport = sweeps.in_bulk(chip, target, n, dtype, None, groups, blocks)
+        return [engine.await_slots(chip, call), product.by_library(whole), transport.alone(chip, call)]
+    product, received = product.fitted(), dtype.itemsize * (call.ranks - 1) / call.ranks
+    tile = product.tile(chip, tuning.transfer_share(received, product.itemsize, product.depth))
+    transport = sweeps.in_bulk(chip, target, n, dtype, tile, groups, blocks)
+    return [product.by_kernel(tile, whole)._replace(groups=groups).beside(chip, call, transport)]

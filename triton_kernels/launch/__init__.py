@@ -134,12 +134,30 @@ class _Descriptor(TensorDescriptor):
         """Triton's checks take longer than the launch, and `operands` has already aligned the matrix."""
 
 
-_LAYOUTS = {itemsize: NVMMASharedLayout(128, 8 * itemsize, 2) for itemsize in (1, 2, 4)}
+_LAYOUTS = {(size, axes): NVMMASharedLayout(128, 8 * size, axes) for size in (1, 2, 4) for axes in (2, 3)}
 
 
-def describe(matrix: torch.Tensor, rows: int, columns: int, *, transposed: bool = False) -> TensorDescriptor:
-    """A descriptor of `matrix`, or of its transpose, with blocks of this shape."""
-    (height, width), (down, across), layout = matrix.shape, matrix.stride(), _LAYOUTS[matrix.itemsize]
-    if transposed:
-        return _Descriptor(matrix, [width, height], [across, down], [rows, columns], layout)
-    return _Descriptor(matrix, [height, width], [down, across], [rows, columns], layout)
+def describe(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """A descriptor of a matrix or a stack of them, with blocks of this shape."""
+    block, layout = [1, rows, columns][-matrix.dim() :], _LAYOUTS[matrix.itemsize, matrix.dim()]
+    return _Descriptor(matrix, list(matrix.shape), list(matrix.stride()), block, layout)
+
+
+class _Before:
+    """An address some way before a tensor, as much of one as a descriptor needs."""
+
+    def __init__(self, tensor: torch.Tensor, elements: int) -> None:
+        self.dtype, self._address = tensor.dtype, tensor.data_ptr() - elements * tensor.itemsize
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+def describe_windows(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """A descriptor of the matrix as a stack of overlapping windows: number `i` has the `rows` rows before row `i`.
+
+    TMA stores only what is within a window, so a block can be cut off at any row.
+    """
+    (height, width), pitch = matrix.shape, matrix.stride(0)
+    base, layout = _Before(matrix, rows * pitch), _LAYOUTS[matrix.itemsize, 3]
+    return _Descriptor(base, [height + 1, rows, width], [pitch, pitch, 1], [1, rows, columns], layout)

@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..device.epilogue import Extras
+from ..device.epilogue import BlockScales, Extras
 from . import Aligned, ceil_div, describe
 from .products import Epilogue
 
 T = TypeVar("T")
-Vectors = tuple[tuple[torch.Tensor, int, int], ...]  # for each product: a vector, its length and its stride
+Vectors = tuple[tuple[torch.Tensor, int, int, int], ...]  # see `Extras`
 
 # Triton 3.6 cannot launch with a tuple of descriptors, so the kernels name three: enough for q, k and v.
 MAX_OPERANDS = 3
@@ -30,15 +30,17 @@ def empty_matrix(rows: int, columns: int, like: torch.Tensor, dtype: torch.dtype
     return matrix[:, :columns] if padding else matrix
 
 
-def _is_aligned(matrix: torch.Tensor, dim: int = 0) -> bool:
-    """Whether the slices along `dim` are dense, and each starts on a 16-byte boundary."""
-    strides = matrix.stride()
-    dense = strides[1 - dim] == 1 and strides[dim] >= matrix.shape[1 - dim]
-    return dense and (strides[dim] * matrix.itemsize | matrix.data_ptr()) % 16 == 0
+def _is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether the rows are dense, and each starts on a 16-byte boundary. It may be a stack of matrices."""
+    *apart, down, across = matrix.stride()
+    if across != 1 or down < matrix.shape[-1] or (apart and (not apart[0] or apart[0] * matrix.itemsize % 16)):
+        return False
+    return (down * matrix.itemsize | matrix.data_ptr()) % 16 == 0
 
 
 def _copied(matrix: torch.Tensor) -> torch.Tensor:
-    return empty_matrix(matrix.shape[0], matrix.shape[1], matrix).copy_(matrix)
+    copy = empty_matrix(matrix.shape[:-1].numel(), matrix.shape[-1], matrix)
+    return (copy if matrix.dim() == 2 else copy.unflatten(0, matrix.shape[:2])).copy_(matrix)
 
 
 def aligned(matrix: torch.Tensor) -> torch.Tensor:
@@ -52,10 +54,9 @@ def packed(matrix: torch.Tensor) -> torch.Tensor:
 
 def describe_weights(weights: Sequence[torch.Tensor], k: int, n: int) -> tuple[list[TensorDescriptor], bool]:
     """Descriptors of the right operands, and whether they describe the transposes, as `nn.Linear` stores them."""
-    if weights[0].stride(1) == 1 and weights[0].itemsize > 1:  # tensor cores read float8 only along the contraction
+    if weights[0].stride(-1) == 1 and weights[0].itemsize > 1:  # tensor cores read float8 only along the contraction
         return [describe(aligned(weight), k, n) for weight in weights], False
-    usable = [weight if _is_aligned(weight, 1) else _copied(weight.T).T for weight in weights]
-    return [describe(weight, n, k, transposed=True) for weight in usable], True
+    return [describe(aligned(weight.mT), n, k) for weight in weights], True
 
 
 def three(operands: Sequence[T]) -> list[T | None]:
@@ -68,6 +69,11 @@ def block_ends(lengths: tuple[int, ...], block: int) -> tuple[int, ...]:
     return tuple(accumulate(ceil_div(length or 0, block) for length in three(lengths)))
 
 
+def _stride(tensor: torch.Tensor, dim: int) -> int:
+    """Along an axis that may be broadcast."""
+    return tensor.stride(dim) if tensor.dim() >= -dim and tensor.shape[dim] > 1 else 0
+
+
 def _vectors(matrices: Sequence[torch.Tensor | None], lengths: Sequence[int], dim: int) -> Vectors:
     present = [matrix for matrix in matrices if matrix is not None]
     if not present:
@@ -76,26 +82,32 @@ def _vectors(matrices: Sequence[torch.Tensor | None], lengths: Sequence[int], di
     if dtype.itemsize == 1 or any(matrix.dtype != dtype for matrix in present):
         return _vectors([matrix if matrix is None else matrix.float() for matrix in matrices], lengths, dim)
     return tuple(
-        (present[0], 0, 0) if matrix is None else (matrix, length, matrix.stride(dim) if matrix.shape[dim] > 1 else 0)
+        (present[0], 0, 0, 0) if matrix is None else (matrix, length, _stride(matrix, dim), _stride(matrix, -3))
         for matrix, length in zip(matrices, lengths, strict=True)
     )
+
+
+def _block_scales(rows: torch.Tensor, columns: torch.Tensor) -> BlockScales:
+    return BlockScales(rows, len(rows), *rows.stride(), columns, *(_stride(columns, dim) for dim in (-3, -1, -2)))
 
 
 def describe_epilogues(epilogues: Sequence[Epilogue], m: int, widths: Sequence[int]) -> Extras:
     """Only a lone product may have a whole matrix for its addend."""
     _, row_scales, column_scales, addends, _ = zip(*epilogues, strict=True)
-    scales = _vectors(row_scales, [m] * len(widths), 0), _vectors(column_scales, widths, 1)
-    if (addend := addends[0]) is None or len(addend) <= 1:
-        return Extras(*scales, _vectors(addends, widths, 1), ())
+    scales, blocks = (_vectors(row_scales, [m] * len(widths), -2), _vectors(column_scales, widths, -1)), ()
+    if epilogues[0].in_blocks:
+        scales, blocks = ((), ()), tuple(map(_block_scales, row_scales, column_scales))  # type: ignore[assignment]
+    if (addend := addends[0]) is None or addend.shape[-2] <= 1:
+        return Extras(*scales, _vectors(addends, widths, -1), (), blocks)
     addend = aligned((addend if addend.itemsize in (2, 4) else addend.float()).expand(m, widths[0]))
     vectors, pitch = row_bytes(widths[0], addend.dtype) // 16, addend.stride(0) * addend.itemsize // 16
-    return Extras(*scales, (), Aligned(addend, m, vectors, pitch))
+    return Extras(*scales, (), Aligned(addend, m, vectors, pitch), blocks)
 
 
 def dtypes_in(extras: Extras) -> list[torch.dtype | None]:
-    *vectors, addend = extras
+    *vectors, addend, _ = extras
     return [*(each[0][0].dtype if each else None for each in vectors), addend.matrix.dtype if addend else None]
 
 
 def is_promoted(dtype: torch.dtype, epilogue: Epilogue) -> bool:
-    return dtype.itemsize == 1 and not epilogue.fast_accumulation
+    return dtype.itemsize == 1 and (epilogue.in_blocks or not epilogue.fast_accumulation)

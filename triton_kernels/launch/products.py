@@ -2,23 +2,33 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 
+from ..device.epilogue import SCALE_BLOCK as _SCALE_BLOCK
+
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALE_BLOCK = _SCALE_BLOCK.value
 
 # cuBLAS's float8 matmul. Its name is private to PyTorch, so the operators supply it.
 scaled_mm: Any = None
 
+_CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
 _capability = functools.cache(torch.cuda.get_device_capability)
 
-# Left and right operands, whose products are summed. Scaled float8 operands come one term at a time.
+# Left and right operands, whose products are summed. Scaled float8 operands come one term at a time. A right operand
+# of `[groups, k, n]` has a matrix for each group of consecutive rows.
 Terms = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Epilogue(NamedTuple):
-    """A product is stored as `(product * row_scale * column_scale + addend).to(dtype)`, computed in float32."""
+    """A product is stored as `(product * row_scale * column_scale + addend).to(dtype)`, computed in float32.
+
+    The scales of float8 operands deeper than 128 may instead be for blocks: `[m, k / 128]` and `[k / 128, n / 128]`,
+    rounded up. With groups, the column scale and the addend, which is then one row, have the group as their first axis.
+    """
 
     dtype: torch.dtype
     row_scale: torch.Tensor | None = None  # float32, `[m, 1]` or `[1, 1]`
@@ -29,6 +39,24 @@ class Epilogue(NamedTuple):
     @property
     def scaled(self) -> bool:
         return self.row_scale is not None or self.column_scale is not None
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.row_scale is not None and self.row_scale.shape[1] > 1
+
+    def group(self, index: int) -> "Epilogue":
+        column_scale, addend = (x if x is None else x[index] for x in (self.column_scale, self.addend))
+        return self._replace(column_scale=column_scale, addend=addend)
+
+    def columns(self, start: int, stop: int) -> "Epilogue":
+        """`start` is a multiple of 128."""
+        dtype, row_scale, column_scale, addend, fast_accumulation = self
+        if column_scale is not None and self.in_blocks:
+            column_scale = column_scale[:, start // SCALE_BLOCK : -(-stop // SCALE_BLOCK)]
+        elif column_scale is not None and column_scale.shape[1] > 1:
+            column_scale = column_scale[:, start:stop]
+        addend = addend if addend is None or addend.shape[1] == 1 else addend[:, start:stop]
+        return Epilogue(dtype, row_scale, column_scale, addend, fast_accumulation)
 
     def rows(self, start: int, stop: int) -> "Epilogue":
         dtype, row_scale, column_scale, addend, fast_accumulation = self
@@ -55,6 +83,10 @@ def suits_cublas(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> bool:
         return False
     if _per_tensor(epilogue):
         return dtype.itemsize > 1
+    if epilogue.in_blocks:
+        whole = a.shape[0] % 4 == 0 and b.shape[0] % (4 * SCALE_BLOCK) == 0 and b.shape[1] % SCALE_BLOCK == 0
+        if not (whole and _capability(a.device) == (9, 0) and _CUDA >= (12, 9)):
+            return False
     return dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn
 
 
@@ -72,11 +104,13 @@ def _dense(matrix: torch.Tensor) -> torch.Tensor:
 def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, out: torch.Tensor) -> torch.Tensor:
     dtype, row_scale, column_scale, addend, fast_accumulation = epilogue
     shapes = ((1, 1), (1, 1)) if _per_tensor(epilogue) else ((a.shape[0], 1), (1, b.shape[1]))
-    pairs = zip((row_scale, column_scale), shapes, strict=True)
-    scales = [a.new_ones(shape, dtype=torch.float32) if x is None else _dense(x.expand(shape)) for x, shape in pairs]
-    bias = None
-    if addend is not None and addend.shape == (1, b.shape[1]) and dtype != torch.float32:
-        bias, addend = _dense(addend)[0], None
+    pairs, bias = zip((row_scale, column_scale), shapes, strict=True), None
+    if epilogue.in_blocks:
+        scales, fast_accumulation = [_dense(x.T).T for x, _ in pairs if x is not None], False
+    else:
+        scales = [a.new_ones(size, dtype=torch.float32) if x is None else _dense(x.expand(size)) for x, size in pairs]
+        if addend is not None and addend.shape == (1, b.shape[1]) and dtype != torch.float32:
+            bias, addend = _dense(addend)[0], None
     scaled_mm(_dense(a), _dense(b.T).T, *scales, bias, None, dtype, fast_accumulation, out=out)
     return out if addend is None else out.add_(addend)
 
@@ -89,11 +123,43 @@ def _in_float32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.mm(a, b, out_dtype=torch.float32)
 
 
+def unscaled(terms: Terms, epilogue: Epilogue) -> tuple[Terms, Epilogue]:
+    """The same product, with its scales for blocks multiplied into float32 operands."""
+    ((a, b),), (dtype, row_scale, column_scale, addend, _) = terms, epilogue
+    assert row_scale is not None
+    assert column_scale is not None
+    k, n = b.shape[-2:]
+    a = a.float() * row_scale.repeat_interleave(SCALE_BLOCK, 1)[:, :k]
+    b = b.float() * column_scale.repeat_interleave(SCALE_BLOCK, -2).repeat_interleave(SCALE_BLOCK, -1)[..., :k, :n]
+    return [(a, b)], Epilogue(dtype, addend=addend)
+
+
+def multiply_in_turn(terms: Terms, epilogue: Epilogue, ends: Sequence[int], out: torch.Tensor) -> torch.Tensor:
+    """One matmul for each group of rows."""
+    for index, (start, stop) in enumerate(pairwise([0, *ends])):
+        own = [(a[start:stop], b[index]) for a, b in terms]
+        multiply(own, epilogue.group(index).rows(start, stop), out[start:stop])
+    return out
+
+
+def _in_equal_groups(terms: Terms, epilogue: Epilogue, out: torch.Tensor) -> torch.Tensor:
+    ((a, b), *rest), addend = terms, epilogue.addend
+    shape = (len(b), len(a) // len(b))
+    if rest or a.itemsize == 1 or not suits_cublas(a, b, epilogue):
+        return multiply_in_turn(terms, epilogue, [shape[1] * (index + 1) for index in range(len(b))], out)
+    a, batch = a.unflatten(0, shape), out.unflatten(0, shape)
+    torch.bmm(a, b, out=batch) if addend is None else torch.baddbmm(addend, a, b, out=batch)
+    return out
+
+
 def multiply(terms: Terms, epilogue: Epilogue, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Any groups are equally tall."""
     (a, b), *rest = terms
     addend = epilogue.addend
     if out is None:
-        out = a.new_empty((a.shape[0], b.shape[1]), dtype=epilogue.dtype)
+        out = a.new_empty((a.shape[0], b.shape[-1]), dtype=epilogue.dtype)
+    if b.dim() == 3:
+        return _in_equal_groups(terms, epilogue, out)
     by_cublas = suits_cublas(a, b, epilogue)
     if by_cublas and a.itemsize == 1 and not rest:
         if out.is_contiguous() and out.data_ptr() % 16 == 0:
@@ -105,6 +171,8 @@ def multiply(terms: Terms, epilogue: Epilogue, out: torch.Tensor | None = None) 
         for term in rest:
             out.addmm_(*term)
         return out
+    if epilogue.in_blocks:
+        return multiply(*unscaled(terms, epilogue), out)
     total = _in_float32(a, b)
     for term in rest:
         total += _in_float32(*term)

@@ -18,6 +18,7 @@ from ..device import interpreter
 from ..device.state import SPARE, Call
 from . import Launch, chip_of, driver
 from .products import Epilogue, Terms, multiply
+from .ragged import multiply_ragged
 
 
 class Copy(NamedTuple):
@@ -44,13 +45,17 @@ class Multiply(NamedTuple):
     epilogue: Epilogue
     out: torch.Tensor
     kept: torch.Tensor | None = None  # gets a copy of `out`
+    ends: torch.Tensor | None = None  # of the groups of rows, unless they are equal
 
     @property
     def work(self) -> int:
         return self.out.numel() * sum(right.shape[0] for _, right in self.terms)
 
     def run(self) -> None:
-        multiply(self.terms, self.epilogue, self.out)
+        if self.ends is None:
+            multiply(self.terms, self.epilogue, self.out)
+        else:
+            multiply_ragged(self.terms, self.epilogue, self.ends, self.out)
         if self.kept is not None:
             self.kept.copy_(self.out)
 

@@ -40,6 +40,7 @@ LARGE_MESSAGE = 256 << 10  # bytes from one rank to another
 # latency, and leaves the link idle during its first wave of tiles.
 SLICE_BYTES = 256 << 20
 
+LEAST_BLOCK_ROWS = _INTERPRETED[0].m  # on any chip
 BAND_ROWS = 2048  # in one sweep over the columns, which a wave then covers as a square
 
 # While a link carries one 16-bit element, a GPU multiplies about this many by it: an H100 with NVLink. With PCIe it
@@ -127,6 +128,15 @@ def gather_band(chip: Chip, tile: Tile, inner: int, widths: Widths) -> int:
     """
     wave = max(chip.multiprocessors // tile.columns(widths), 1)
     return wave if sum(widths) < 2 * _PRODUCTS_ON_NVLINK else max(wave, min(inner, BAND_ROWS // 2) // tile.m)
+
+
+def columns_abreast(tile: Tile, n: int) -> int:
+    """How many columns of tiles a sweep over all rows takes.
+
+    Each sweep reads the left operand again. But the link is idle during the first, and the SMs after the last.
+    """
+    columns = ceil_div(n, tile.n)
+    return next(count for count in (4, 2, 1) if count == 1 or (columns % count == 0 and columns >= 8 * count))
 
 
 def multiplies_in_chunks(chip: Chip, tile: Tile, inner: int, n: int, depth: int) -> bool:

@@ -44,7 +44,7 @@ class Hooks(CompiledIn):
     prepare: Any = None
     # Wait until this rank's own rows may be loaded.
     await_own: Any = None
-    # (block, byte): wait until that byte of a block's rows may be loaded, and return how many of their bytes may.
+    # (first row, end, byte): wait until that byte of a block's rows may be loaded, and return how many bytes may.
     await_rows: Any = None
     # (block, number of the tile): a tile of the product is in memory.
     publish: Any = None
@@ -58,6 +58,7 @@ class Hooks(CompiledIn):
     dtype: Any = None  # of what it sums
     first: Any = None  # the `bulk.Round`s that it moves data in
     second: Any = None
+    find: Any = None  # a function of the transport's own, by which its forms differ
 
     @property
     def buffer_bytes(self) -> int:

@@ -69,10 +69,11 @@ def add_up(
             totals += (total,)  # type: ignore[assignment]
         if params.divisor != 1:
             totals = [reduced(each, params.divisor) for each in totals]  # type: ignore[assignment,var-annotated]
-        vector, own = copies.as_vector(totals, hooks.dtype), row * ranks + warp.call.rank
-        copies.store_vector(ptx.from_lane(piece.target, own) + offset, offset < piece.size, vector)
+        vector = copies.as_vector(totals, hooks.dtype)
+        copies.store_vector(ptx.from_lane(piece.target, row * ranks) + offset, offset < piece.size, vector)
         if in_slot_too:
-            copies.store_vector(ptx.from_lane(piece.source, own) + offset, offset < piece.size, vector)
+            own = ptx.from_lane(piece.source, row * ranks + warp.call.rank)
+            copies.store_vector(own + offset, offset < piece.size, vector)
 
 
 @triton.jit

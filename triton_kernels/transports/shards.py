@@ -25,7 +25,7 @@ from ..launch.steps import Copy, Step, Write
 from . import Hooks, Transport, bulk
 from .bulk import Piece
 
-_PARTS = tl.constexpr(2 * BLOCK_WORDS.value)  # the most in a row: one for each lane
+PARTS = tl.constexpr(2 * BLOCK_WORDS.value)  # the most in a row: one for each lane
 _STAGED_VECTORS = tl.constexpr(8)  # that a lane has in flight
 _STAGED_BYTES = tl.constexpr(_STAGED_VECTORS.value * 512)
 
@@ -37,7 +37,6 @@ class Params(NamedTuple):
     ranks: tl.int32
     outer: tl.int32
     inner: tl.int32
-    segment_pieces: tl.int32  # to stage
     strips: tl.int32  # pieces down a block
     across: tl.int32  # pieces along a row
     part_shift: tl.int32  # `1 << part_shift` of those make a part
@@ -45,24 +44,35 @@ class Params(NamedTuple):
 
 
 @triton.jit
-def _stage(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
-    """With ordinary loads, which stall nothing while they stay on this device."""
-    segment_bytes, pieces = params.inner.to(tl.int64) * params.pitch, params.outer * params.segment_pieces
+def staged_pieces(size: tl.tensor) -> tl.tensor:
+    """At least one, so that some warp announces the call."""
+    return tl.maximum((size + _STAGED_BYTES - 1) // _STAGED_BYTES, 1).to(tl.int32)
+
+
+@triton.jit
+def stage(warp: Warp, source: tl.tensor, segments: tl.tensor, segment_bytes: tl.tensor, gathered: tl.tuple) -> None:
+    """Copy segments to this rank's slot and announce them. They may also take their places in a `gathered` matrix.
+
+    That is its address and the number of ranks. The loads are ordinary ones, which stall nothing on this device.
+    """
+    segment_pieces = staged_pieces(segment_bytes)
+    pieces = segments * segment_pieces
     slot, index, done = flags.slot_of(warp, warp.call.rank), flags.claim(warp, FIRST_CLAIMED), 0
     while index < pieces:
-        o, start = index // params.segment_pieces, (index % params.segment_pieces).to(tl.int64) * _STAGED_BYTES
+        o, start = index // segment_pieces, (index % segment_pieces).to(tl.int64) * _STAGED_BYTES
         start += ptx.lane() * 16
-        own, place = o * segment_bytes + start, (o * params.ranks + warp.call.rank) * segment_bytes + start
-        vectors = ()
+        own, vectors = o * segment_bytes + start, ()
         for each in tl.static_range(_STAGED_VECTORS):
-            vectors += (copies.load_vector(params.shard + own + each * 512, start + each * 512 < segment_bytes),)  # type: ignore[assignment]
+            vectors += (copies.load_vector(source + own + each * 512, start + each * 512 < segment_bytes),)  # type: ignore[assignment]
         index = flags.claim(warp, FIRST_CLAIMED)
         if done == 0:
             flags.await_free_slot(warp)
         for each in tl.static_range(_STAGED_VECTORS):
             within = start + each * 512 < segment_bytes
             copies.store_vector(slot + own + each * 512, within, vectors[each])
-            copies.store_vector(params.gathered + place + each * 512, within, vectors[each])
+            if len(gathered) > 0:
+                place = gathered[0] + (o * gathered[1] + warp.call.rank) * segment_bytes + start
+                copies.store_vector(place + each * 512, within, vectors[each])
         done += 1
     if done > 0:  # noqa: SIM102 - Triton would evaluate both sides of an `and`
         if flags.completes(flags.counter(warp, STAGED), done, pieces):
@@ -70,8 +80,14 @@ def _stage(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
 
 
 @triton.jit
+def _stage(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
+    stage(warp, params.shard, params.outer, params.inner.to(tl.int64) * params.pitch, (params.gathered, params.ranks))
+
+
+@triton.jit
 def _await_staged(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
-    ptx.await_counts(flags.counter(warp, STAGED), params.outer * params.segment_pieces, 0, "gpu")
+    pieces = params.outer * staged_pieces(params.inner.to(tl.int64) * params.pitch)
+    ptx.await_counts(flags.counter(warp, STAGED), pieces, 0, "gpu")
 
 
 @triton.jit
@@ -89,11 +105,11 @@ def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -
     used = (lane < hooks.lanes) & (o < params.outer) & (peer != warp.call.rank)
     target = params.gathered + row.to(tl.int64) * params.pitch + start
     size = tl.minimum(params.pitch - start, hooks.width)
-    return Piece(source, target, used, used, size, index, block * _PARTS + (across >> params.part_shift))
+    return Piece(source, target, used, used, size, index, block * PARTS + (across >> params.part_shift))
 
 
 @triton.jit
-def _deliver(warp: Warp, params: Params, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
+def deliver(warp: Warp, params: tl.tuple, piece: Piece, buffer: tl.tensor, hooks: tl.constexpr) -> None:
     bulk.copy(warp, params, piece, buffer, hooks)
     copies.complete_stores(hooks.hopper)
     ptx.count(flags.counter(warp, ARRIVED, piece.part), "gpu")
@@ -106,18 +122,27 @@ def _pull(warp: Warp, params: Params, buffer: tl.tensor, mover: tl.tensor, hooks
     bulk.pull(warp, params, buffer, bulk.set_up(buffer, hooks), pieces, way, hooks)
 
 
-_SHARDS = bulk.Round("shards", COPIES_CLAIMED.value, _locate, _deliver)
+_SHARDS = bulk.Round("shards", COPIES_CLAIMED.value, _locate, deliver)
 
 
 @triton.jit
-def _await_parts(warp: Warp, params: Params, block: tl.tensor, byte: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
-    order, lane, arrived = params.order, ptx.lane(), block * 0 + WHOLE_ROW
+def await_pieces(warp: Warp, params: tl.tuple, block: tl.tensor, strips: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Wait for a block's pieces along its rows, up to number `last`. Returns how many of them have arrived."""
+    lane, shift = ptx.lane(), params.part_shift
+    counts = tl.minimum(params.across - (lane << shift), 1 << shift) * strips
+    counters = flags.counter(warp, ARRIVED, block * PARTS + lane)
+    return ptx.await_counts(counters, counts, tl.minimum(last >> shift, PARTS - 1), "gpu") << shift
+
+
+@triton.jit
+def _await_parts(
+    warp: Warp, params: Params, row: tl.tensor, end: tl.tensor, byte: tl.tensor, hooks: tl.constexpr
+) -> tl.tensor:
+    order, block, arrived = params.order, row // hooks.block, row * 0 + WHOLE_ROW
     if (block + order.blocks - order.first) % order.blocks >= order.own:
-        pieces = tl.minimum(params.across - (lane << params.part_shift), 1 << params.part_shift) * params.strips
-        last = tl.minimum(byte // hooks.width >> params.part_shift, _PARTS - 1)
-        parts = ptx.await_counts(flags.counter(warp, ARRIVED, block * _PARTS + lane), pieces, last, "gpu")
-        if parts < _PARTS:
-            arrived = (parts << params.part_shift) * hooks.width
+        pieces = await_pieces(warp, params, block, params.strips, byte // hooks.width)
+        if pieces < params.across:
+            arrived = pieces * hooks.width
     copies.follow_acquires(hooks.hopper)
     return arrived
 
@@ -128,15 +153,16 @@ def _meet(warp: Warp, params: Params, buffer: tl.tensor, mover: tl.tensor, hooks
 
 
 @triton.jit
-def _await_engine(warp: Warp, params: Params, block: tl.tensor, byte: tl.tensor, hooks: tl.constexpr) -> tl.tensor:
+def _await_engine(
+    warp: Warp, params: Params, row: tl.tensor, end: tl.tensor, byte: tl.tensor, hooks: tl.constexpr
+) -> tl.tensor:
     """The counter counts rows from this rank's first, around the end. An earlier kernel has staged its own."""
     m, own_row = params.outer * params.ranks * params.inner, warp.call.rank * params.inner
-    row = block * hooks.block
-    end = tl.minimum(row + hooks.block, m)
+    end = tl.minimum(end, m)
     distance = tl.where(row >= own_row, end - own_row, tl.minimum(end + m - own_row, m))
     ptx.await_counts(flags.counter(warp, ARRIVED), tl.where(distance > params.inner, distance, 0), 0, "sys")
     copies.follow_acquires(hooks.hopper)
-    return block * 0 + WHOLE_ROW
+    return row * 0 + WHOLE_ROW
 
 
 class Shards(NamedTuple):
@@ -152,6 +178,18 @@ class Shards(NamedTuple):
         return self.outer * self.ranks * self.inner
 
 
+def part_shift(across: int) -> int:
+    return (ceil_div(across, PARTS.value) - 1).bit_length()
+
+
+def pieces_to_stage(size: int) -> int:
+    return ceil_div(size, _STAGED_BYTES.value)
+
+
+def counters_needed(rows: int) -> int:
+    return ceil_div(rows, tuning.LEAST_BLOCK_ROWS) * BLOCK_WORDS.value
+
+
 @functools.lru_cache(maxsize=4096)
 def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Params:
     """The params, with zeros for addresses. Bands are counted from the end, so that the last one is a whole wave."""
@@ -162,9 +200,7 @@ def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Pa
     hands = min(outer * ranks - 1, 32) if dealt else 1
     order = Order(blocks, first % blocks, own, hands, blocks - own, hands, (blocks - 1) % band + 1, band, 1)
     strips, across = ceil_div(min(shards.m, block), lanes), ceil_div(pitch, width)
-    part_shift = (ceil_div(across, _PARTS.value) - 1).bit_length()
-    staged = ceil_div(inner * pitch, _STAGED_BYTES.value)
-    return Params(0, 0, pitch, ranks, outer, inner, staged, strips, across, part_shift, order)
+    return Params(0, 0, pitch, ranks, outer, inner, strips, across, part_shift(across), order)
 
 
 def _hooks(chip: Chip, name: str, **hooks: object) -> Hooks:
@@ -177,7 +213,7 @@ def in_bulk(chip: Chip, call: Call, shards: Shards, shard: int, gathered: int, b
     waits = {"await_own": _await_staged, "await_rows": _await_parts}
     hooks = _hooks(chip, "pull_shards", prepare=_stage, move=_pull, first=_SHARDS, lanes=lanes, width=width, **waits)
     blocks = params.order.blocks
-    pieces = max(blocks * params.strips * params.across, shards.outer * params.segment_pieces)
+    pieces = max(blocks * params.strips * params.across, shards.outer * pieces_to_stage(shards.inner * shards.pitch))
     return Transport(hooks, params, pieces, blocks * BLOCK_WORDS.value)
 
 
@@ -188,7 +224,8 @@ def by_engine(
     params = _params(chip, shards, call.rank, band, False)._replace(shard=shard, gathered=gathered)
     offer = _hooks(chip, "offer_shard", prepare=_stage, move=_meet, ends_call=False)
     follow = _hooks(chip, "follow_engine", await_rows=_await_engine)
-    return Transport(offer, params, shards.outer * params.segment_pieces), Transport(follow, params, counted_words=2)
+    pieces = shards.outer * pieces_to_stage(shards.inner * shards.pitch)
+    return Transport(offer, params, pieces), Transport(follow, params, counted_words=2)
 
 
 def engine_copies(call: Call, shards: Shards, gathered: int, due: Sequence[int]) -> Iterator[Step]:

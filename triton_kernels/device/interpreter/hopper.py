@@ -1,6 +1,7 @@
 """Stand-ins for the functions of `device/hopper.py`."""
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -81,19 +82,24 @@ def transposed(memory: Block) -> Block:
     return memory._replace(is_transposed=True)
 
 
-def _window(matrix: Any, row: tl.tensor, column: tl.tensor, like: Block) -> np.ndarray:
+def _window(matrix: Any, place: tuple[tl.tensor, ...], like: Block) -> np.ndarray:
     """What of a block is within the matrix."""
-    (height, width), (pitch, _), size = matrix.shape, matrix.strides, like.bits.itemsize
-    if matrix.base.data_ptr() % 16 or pitch * size % 16 or tuple(matrix.block_shape) != like.read().shape:
+    (*layers, row, column), size, (*_, rows, columns) = map(number, place), like.bits.itemsize, matrix.block_shape
+    (*counts, height, width), (*steps, pitch, _) = matrix.shape, matrix.strides
+    misaligned = matrix.base.data_ptr() % 16 or any(step * size % 16 for step in (*steps, pitch))
+    if misaligned or (rows, columns) != like.read().shape or min(*layers, row, column) < 0:
         raise AssertionError("TMA cannot move this block")
-    bits = memory(matrix.base.data_ptr(), ((height - 1) * pitch + width) * size).view(like.bits.dtype)
-    whole = np.lib.stride_tricks.as_strided(bits, (height, width), (pitch * size, size))
-    return whole[number(row) :, number(column) :][: matrix.block_shape[0], : matrix.block_shape[1]]
+    if layers and layers[0] >= counts[0]:
+        height = 0
+    start = matrix.base.data_ptr() + (sum(map(operator.mul, layers, steps)) + row * pitch + column) * size
+    shape = max(min(height - row, rows), 0), max(min(width - column, columns), 0)
+    bits = memory(start, rows * pitch * size).view(like.bits.dtype)
+    return np.lib.stride_tricks.as_strided(bits, shape, (pitch * size, size))
 
 
-def load(matrix: Any, row: tl.tensor, column: tl.tensor, memory: Block, barriers: list[Barrier], index: Any) -> None:
-    window, barrier = _window(matrix, row, column, memory), barriers[number(index)]
-    bits = np.zeros(matrix.block_shape, window.dtype)
+def load(matrix: Any, place: tuple[tl.tensor, ...], memory: Block, barriers: list[Barrier], index: Any) -> None:
+    window, barrier = _window(matrix, place, memory), barriers[number(index)]
+    bits = np.zeros(matrix.block_shape[-2:], window.dtype)
     bits[: window.shape[0], : window.shape[1]] = window
     memory.write(bits)
     barrier.update(bytes_due=-bits.nbytes)
@@ -103,8 +109,8 @@ def stage(memory: Block, values: tl.tensor) -> None:
     memory.write(array(values))
 
 
-def store(matrix: Any, row: tl.tensor, column: tl.tensor, memory: Block) -> None:
-    window, warp = _window(matrix, row, column, memory), program.current.warp
+def store(matrix: Any, place: tuple[tl.tensor, ...], memory: Block) -> None:
+    window, warp = _window(matrix, place, memory), program.current.warp
 
     def read() -> None:
         bits = memory.read()[: window.shape[0], : window.shape[1]]
@@ -128,6 +134,11 @@ def multiply(a: Block, b: Block, total: tl.tensor, promoted: bool) -> tl.tensor:
     program.current.warp.products.append(add)
     complete(program.current.warp.products, 0 if promoted else 1)
     return total
+
+
+def multiply_scaled(a: Block, b: Block, total: tl.tensor, row_scales: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    product = widened(a.read(), a.dtype) @ widened(b.read(), b.dtype)
+    return tensor(array(total) + product * (array(row_scales) * array(scale))[:, None], tl.float32)
 
 
 def await_products(total: tl.tensor) -> tl.tensor:
