@@ -28,6 +28,7 @@ class Task:
     uses: list[Buffer] = field(default_factory=list)
     work: int = 0
     transfer: int = 0  # positive if it starts a collective
+    fused_transfer: int = 0  # of a fused operator, which shares the link with what is in flight and ends after it
     awaits: Task | None = None
     position: int = 0  # in the program, before any scheduling
 
@@ -41,7 +42,9 @@ class _Clock:
         self.in_flight: set[Task] = set()
 
     def run(self, task: Task) -> None:
-        self.now += task.work
+        if task.fused_transfer:
+            self.link_free = max(self.now, self.link_free) + task.fused_transfer
+        self.now = max(self.now + task.work, self.link_free if task.fused_transfer else 0)
         self.covered += task.work * len(self.in_flight)
         if task.transfer:
             self.arrival[task] = self.link_free = max(self.now, self.link_free) + task.transfer

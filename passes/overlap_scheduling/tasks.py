@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 import tpbackend.graph as tg
+from tpbackend import ops
 
 from .independent_matmuls import join_scatters
 from .ordering import Buffer, Task, cost, in_program_order, overlapped
@@ -62,6 +63,16 @@ def _transfer(node: fx.Node) -> int:
     trips = 2 if collective.kind in (tg.Kind.ALL_REDUCE, tg.Kind.ALL_REDUCE_COALESCED) else 1
     size = max(_bytes(node), sum(map(_bytes, node.all_input_nodes)))
     return _LATENCY_PS + trips * size * _PS_PER_KB_OF_LINK // 1000
+
+
+def _fused_all_to_all(node: fx.Node) -> tuple[int, int] | None:
+    """The times of its matmuls and of its transfer. In attention, the exchanges of q and k hide behind that of v."""
+    if not isinstance(ops.operator_of(node), ops.MatmulAllToAll | ops.AllToAllMatmul):
+        return None
+    op: Any = ops.operator_of(node, fake=True)
+    rows, elements = (tg.hint_of(size) or 0 for size in (op.chunks.m, op.chunks.m * op.chunks.n))
+    flops = 2 * rows * sum(tg.hint_of(weight.shape[-2] * weight.shape[-1]) or 0 for weight in op.weights)
+    return flops // _FLOPS_PER_PS, _LATENCY_PS + elements * op.chunks.dtype.itemsize * _PS_PER_KB_OF_LINK // 1000
 
 
 def _awaited(node: fx.Node) -> tg.Collective | None:
@@ -116,6 +127,7 @@ def _sequences(node: fx.Node) -> Iterator[str]:
 def _fill_in(node: fx.Node, task: Task, tasks: dict[fx.Node, Task], latest: dict[str, Task]) -> None:
     """Set the task's times and its ordering constraints, which are the same for an FX node and for its kernel."""
     task.work, task.transfer = _work(node), _transfer(node)
+    task.work, task.fused_transfer = _fused_all_to_all(node) or (task.work, 0)
     task.awaits = tasks.get(start.node) if (start := _awaited(node)) else None
     task.after += filter(None, [task.awaits])
     if start and tg.started_beside(start):
@@ -240,5 +252,6 @@ def overlap_collectives(graph: fx.Graph, budget: int, *, inductor: bool, fast_li
         for task in order:
             end.prepend(nodes[task])
     if inductor and regular.issuperset(starts):
+        tg.start_early(start.node for start in starts if start.kind is tg.Kind.ALL_TO_ALL)
         tg.order_kernels_later(graph, functools.partial(_choose_kernel_order, budget=budget))
     return None

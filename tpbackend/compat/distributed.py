@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch._ops import OpOverload
 
 c10d: Any = torch.ops._c10d_functional
+DTENSOR_ALL_TO_ALL: Any = torch.ops._dtensor.shard_dim_alltoall.default
 _asked_for: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()  # names of Python's groups
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -100,17 +101,29 @@ _INTERCEPTED = {
     **dict.fromkeys(("all_gather_into_tensor", "all_gather_into_tensor_out"), "all_gather"),
     **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_tensor_out"), "reduce_scatter"),
     **dict.fromkeys(("all_reduce", "all_reduce_"), "all_reduce"),
+    "all_to_all_single": "all_to_all",
 }
 # From the kind of collective, its group, its input and its reduction, its result. None lets the collective itself run.
 Interceptor = Callable[[str, Any, torch.Tensor, str], torch.Tensor | None]
 
 
 def intercept_collectives(device_type: str, interceptor: Interceptor) -> object:
-    """The functional gathers, scatters and all-reduces, for as long as the result lives."""
-    library = torch.library.Library("_c10d_functional", "IMPL")
+    """The functional gathers, scatters, all-reduces and all-to-alls, DTensor's too, as long as the result lives."""
+    library, dtensors = (torch.library.Library(name, "IMPL") for name in ("_c10d_functional", "_dtensor"))
     for name, kind in _INTERCEPTED.items():
         library.impl(name, _intercepted(getattr(c10d, name).default, kind, interceptor), device_type.upper())
-    return library
+    dtensors.impl("shard_dim_alltoall", _intercepted_for_dtensor(interceptor), device_type.upper())
+    return library, dtensors
+
+
+def group_of(argument: Any) -> Any:
+    """From a collective's argument at run time."""
+    return resolve_group(argument) if isinstance(argument, str) else getattr(argument, "real_obj", argument)
+
+
+def _run_unseen(target: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    # The public `get_kernel` would keep the interpreter's lock, for which gloo's threads may be waiting.
+    return target._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 def _intercepted(target: Any, kind: str, interceptor: Interceptor) -> Callable[..., torch.Tensor]:
@@ -118,17 +131,46 @@ def _intercepted(target: Any, kind: str, interceptor: Interceptor) -> Callable[.
     group_at, in_place = names.index("group_name") - 1, target._opname.endswith("_")
 
     def kernel(source: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        group, reduction = args[group_at], args[0].lower() if isinstance(args[0], str) else ""
-        group = resolve_group(group) if isinstance(group, str) else getattr(group, "real_obj", group)
-        if (result := interceptor(kind, group, source, reduction)) is None:
-            # The public `get_kernel` would keep the interpreter's lock, for which gloo's threads may be waiting.
-            return target._op_dk(torch.DispatchKey.CompositeExplicitAutograd, source, *args, **kwargs)
+        group, called, how = group_of(args[group_at]), kind, args[0].lower() if isinstance(args[0], str) else ""
+        if kind == "all_to_all" and not _is_even(source, *args[:2], ranks=group.size()):
+            # It may send as many bytes as a fused call does, and must not be taken for one.
+            called, how = "uneven all_to_all", f"sending {args[1]} rows and receiving {args[0]}"
+        if (result := interceptor(called, group, source, how)) is None:
+            return _run_unseen(target, source, *args, **kwargs)
         result, out = result.reshape(-1).view(source.dtype), source if in_place else kwargs.get("out")
         if out is not None:
             return out.copy_(result.view(out.shape))
         return result.view(source.shape if kind == "all_reduce" else (-1, *source.shape[1:])).detach()
 
     return kernel
+
+
+def _is_even(source: torch.Tensor, *splits: list[int], ranks: int) -> bool:
+    rows = source.shape[:1].numel()
+    return rows % ranks == 0 and all(list(each) == [rows // ranks] * ranks for each in splits)
+
+
+def _intercepted_for_dtensor(interceptor: Interceptor) -> Callable[..., torch.Tensor]:
+    def kernel(source: torch.Tensor, gather_dim: int, shard_dim: int, name: Any) -> torch.Tensor:
+        group, result = group_of(name), None
+        if source.shape[shard_dim] % group.size() == 0:
+            sent = chunks_along(source, shard_dim, group.size())
+            result = interceptor("all_to_all", group, sent, "")
+        if result is None:
+            return _run_unseen(DTENSOR_ALL_TO_ALL, source, gather_dim, shard_dim, name)
+        return joined_along(result.reshape(-1).view(source.dtype).view(sent.shape), gather_dim).detach()
+
+    return kernel
+
+
+def chunks_along(tensor: torch.Tensor, dim: int, ranks: int) -> torch.Tensor:
+    """What DTensor's all-to-all sends when it shards `dim`: a view, with the rank as its first axis."""
+    return tensor.unflatten(dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
+
+
+def joined_along(chunks: torch.Tensor, dim: int) -> torch.Tensor:
+    """What it returns when it gathers `dim`, from the chunks that have arrived."""
+    return chunks.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
 
 def all_gather(shard: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
@@ -175,4 +217,4 @@ def group_name(argument: object) -> str | None:
 
 
 def is_dtensors_all_to_all(node: torch.fx.Node) -> bool:
-    return str(node.target) == "_dtensor.shard_dim_alltoall.default"
+    return node.target is DTENSOR_ALL_TO_ALL

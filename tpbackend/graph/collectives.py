@@ -8,6 +8,7 @@ from torch import fx
 
 from ..compat.distributed import c10d, find_group, group_name, why_custom
 from ..compat.fx import argument
+from .sizes import Size, size_of
 
 WAIT = c10d.wait_tensor.default
 WAIT_MANY = c10d.wait_tensors.default if hasattr(c10d, "wait_tensors") else None
@@ -65,7 +66,19 @@ class Collective:
     @property
     def ranks(self) -> int | None:
         """The group's size, for the kinds that state it."""
-        return argument(self.node, "group_size")
+        return len(self.splits[0]) if self.kind is Kind.ALL_TO_ALL else argument(self.node, "group_size")
+
+    @property
+    def splits(self) -> tuple[list[Size], list[Size]]:
+        """How many rows an all-to-all receives from each rank, and how many it sends to each."""
+        received, sent = (argument(self.node, f"{side}_split_sizes") or () for side in ("output", "input"))
+        return [*map(size_of, received)], [*map(size_of, sent)]
+
+    @property
+    def is_even(self) -> bool:
+        """Whether it is an all-to-all whose splits are all equal."""
+        received, sent = self.splits
+        return received == sent and len(set(sent)) == 1
 
     @property
     def reduction(self) -> str | None:

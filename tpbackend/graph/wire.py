@@ -43,6 +43,8 @@ def note_in_flight(graph: fx.Graph) -> None:
         end = max(map(end_of_flight, parts), default=graph.output_node())
         others = (node for node in between(start, end) if may_communicate(node) and not _in_group(node, collective))
         start.meta[_FLIGHT], start.meta[_BESIDE] = (places[start], places[end]), next(others, None)
+    for blocking in filter(is_dtensors_all_to_all, places):
+        blocking.meta[_FLIGHT] = (places[blocking], places[blocking])
 
 
 def _in_group(node: fx.Node, collective: Collective) -> bool:

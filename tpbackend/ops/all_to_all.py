@@ -7,6 +7,7 @@ be `[groups, k, n]`, with a matrix for each of that many equal groups of rows. I
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 
@@ -61,6 +62,11 @@ class AllToAllMatmul(FusedOp):
     def chunks(self) -> Chunks:
         return Chunks(*self.sent.shape, self.sent.dtype, self.by_columns)  # type: ignore[call-arg,arg-type]
 
+    @staticmethod
+    def alignment(settings: Settings, device: torch.device) -> int:
+        """Either operator runs the plain collective unless the bytes of a chunk's row are a multiple of this."""
+        return 16 if settings.uses_triton(device) else 1
+
     def _epilogues(self) -> list[Epilogue]:
         return [epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, at) for at in range(len(self.weights))]
 
@@ -84,7 +90,7 @@ class AllToAllMatmul(FusedOp):
         return Work("gather", ranks, m * k * itemsize // ranks, k * itemsize, m, (k,), widths, itemsize)
 
     def stays_plain(self) -> bool:
-        return not self.chunks.is_aligned
+        return self.chunks.segment % self.alignment(self.settings, self.sent.device) != 0
 
     def plain(self) -> Results:
         received = permuted(_exchanged(restored(self.sent, self.layout), self.settings), self.layout)
@@ -119,7 +125,7 @@ class MatmulAllToAll(ProductOp):
 
     name = "matmul_all_to_all"
     kind = "all_to_all"
-    paths = (Path.SERIAL, Path.OVERLAPPED)
+    paths: ClassVar[Any] = (Path.SERIAL, Path.OVERLAPPED)
 
     outer: int = 1
     inner: int = 1
@@ -146,7 +152,7 @@ class MatmulAllToAll(ProductOp):
         return super().work()._replace(row_bytes=self.shape[1] * self.dtype.itemsize)
 
     def stays_plain(self) -> bool:
-        return not self.chunks.is_aligned
+        return self.chunks.segment % AllToAllMatmul.alignment(self.settings, self.inputs[0].device) != 0
 
     def send(self, product: torch.Tensor) -> torch.Tensor:
         return restored(_exchanged(permuted(self.chunks.dealt(product), self.layout), self.settings), self.layout)

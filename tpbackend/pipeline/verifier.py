@@ -9,7 +9,7 @@ from torch import fx
 
 from ..compat.fx import depends_on_data, schema_of, tags_of, varies
 from ..graph.aliases import mutates, views_of
-from ..graph.collectives import WAIT, WAIT_MANY, Collective, collectives
+from ..graph.collectives import WAIT, WAIT_MANY, Collective, Kind, collectives
 from ..graph.editing import fake_value
 from ..graph.sizes import size_of
 from ..graph.waits import readers
@@ -29,7 +29,8 @@ def _summary(value: Any) -> Any:
 
 
 def _outputs(graph: fx.Graph) -> Any:
-    return _summary(fx.map_arg(graph.output_node().args, lambda node: node.meta.get("val")))
+    """Their fake values. A guard can change how a size is written, so these are summarised only to compare them."""
+    return fx.map_arg(graph.output_node().args, lambda node: node.meta.get("val"))
 
 
 def _results_are_waited(graph: fx.Graph) -> Iterator[str]:
@@ -51,6 +52,8 @@ def note_replaced(call: fx.Node, collective: Collective) -> None:
     sent = collective.inputs[0].meta["val"]
     if not varies(sent):
         kind, reduction = collective.kind.name.lower(), collective.reduction or ""
+        if collective.kind is Kind.ALL_TO_ALL and not collective.is_even:
+            kind, reduction = "uneven all_to_all", f"splits {collective.splits}"  # which no peer could join
         call.meta[_REPLACES] = describe_collective(kind, int(sent.numel()), sent.dtype, reduction)
 
 
@@ -111,8 +114,8 @@ class Verifier:
             return faults
         faults = [fault for fault in _results_are_waited(self.graph) if fault not in self.known]
         known = all("val" in node.meta for node in self.graph.output_node().all_input_nodes)
-        if known and _outputs(self.graph) != self.outputs:
-            faults.append(f"the graph returns {_outputs(self.graph)} in place of {self.outputs}")
+        if known and (now := _summary(_outputs(self.graph))) != _summary(self.outputs):
+            faults.append(f"the graph returns {now} in place of {_summary(self.outputs)}")
         if self.thorough and functional:
             new = (node for node in self.graph.nodes if self.calls.get(node, ())[:1] != (node.target,))
             faults += [f"{node.name} writes to memory before the MUTATE stage" for node in new if mutates(node)]

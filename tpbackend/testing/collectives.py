@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..compat.distributed import c10d
+from ..compat.distributed import c10d, chunks_along, joined_along
 from ..compat.simulated_groups import SimulatedGroup
 
 __all__ = [
@@ -51,6 +51,11 @@ def wait(x: torch.Tensor) -> torch.Tensor:
     return c10d.wait_tensor(x)
 
 
+def _check_even(x: torch.Tensor, dim: int, ranks: int) -> None:
+    if x.shape[dim] % ranks:
+        raise ValueError(f"dimension {dim} of {list(x.shape)} does not divide among {ranks} ranks")
+
+
 class _Collective(NamedTuple):
     kind: str  # a key of `_BACKWARD`
     dim: int
@@ -63,8 +68,7 @@ class _Collective(NamedTuple):
             return c10d.all_gather_into_tensor(x.contiguous(), self.ranks, self.group)
         if self.kind == "reduce":
             return c10d.all_reduce(x.contiguous(), self.reduction, self.group)
-        if x.shape[self.dim] % self.ranks:
-            raise ValueError(f"dimension {self.dim} of {list(x.shape)} does not divide among {self.ranks} ranks")
+        _check_even(x, self.dim, self.ranks)
         dealt = x if self.dim == 0 else torch.cat(x.chunk(self.ranks, self.dim))
         return c10d.reduce_scatter_tensor(dealt.contiguous(), self.reduction, self.ranks, self.group)
 
@@ -72,20 +76,22 @@ class _Collective(NamedTuple):
         result = x.clone() if self.kind == "shared" else wait(self.start(x))
         return torch.cat(result.chunk(self.ranks), self.dim) if self.kind == "gather" and self.dim != 0 else result
 
+    def backward(self, gradient: torch.Tensor) -> torch.Tensor:
+        if self.reduction not in ("sum", "avg"):
+            raise ValueError(f"a reduction with {self.reduction!r} has no gradient")
+        share = gradient / self.ranks if (self.kind, self.reduction) == ("scatter", "avg") else gradient
+        return self._replace(kind=_BACKWARD[self.kind]).run(share)
+
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, collective: _Collective) -> torch.Tensor:
+    def forward(context: Any, x: torch.Tensor, collective: "_Collective | _AllToAll") -> torch.Tensor:
         context.collective = collective
         return collective.run(x)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
-        kind, dim, reduction, ranks, group = context.collective
-        if reduction not in ("sum", "avg"):
-            raise ValueError(f"a reduction with {reduction!r} has no gradient")
-        share = gradient / ranks if (kind, reduction) == ("scatter", "avg") else gradient
-        return _Collective(_BACKWARD[kind], dim, reduction, ranks, group).run(share), None
+        return context.collective.backward(gradient), None
 
 
 def _call(kind: str, x: torch.Tensor, dim: int, reduction: str, group: Group, wait: bool) -> torch.Tensor:
@@ -128,11 +134,27 @@ def broadcast(x: torch.Tensor, source: int = 0, *, group: Group = None) -> torch
     return wait(c10d.broadcast(x.detach().contiguous(), source, _resolved(group).group_name))
 
 
-def all_to_all(x: torch.Tensor, *, group: Group = None) -> torch.Tensor:
-    """Send each rank an equal part of the first dimension. It has no gradient."""
-    ranks = dist.get_world_size(group)
-    parts = [x.shape[0] // ranks] * ranks
-    return wait(c10d.all_to_all_single(x.detach().contiguous(), parts, parts, _resolved(group).group_name))
+class _AllToAll(NamedTuple):
+    split_dim: int
+    join_dim: int
+    ranks: int
+    group: str
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        _check_even(x, self.split_dim, self.ranks)
+        sent, ones = chunks_along(x, self.split_dim, self.ranks).contiguous(), [1] * self.ranks
+        return joined_along(wait(c10d.all_to_all_single(sent, ones, ones, self.group)), self.join_dim)
+
+    def backward(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self._replace(split_dim=self.join_dim, join_dim=self.split_dim).run(gradient)
+
+
+def all_to_all(x: torch.Tensor, split_dim: int = 0, join_dim: int = 0, *, group: Group = None) -> torch.Tensor:
+    """Send each rank an equal part of `split_dim`, and join the parts that arrive along `join_dim`."""
+    dims = range(x.ndim)
+    collective = _AllToAll(dims[split_dim], dims[join_dim], dist.get_world_size(group), _resolved(group).group_name)
+    # What an autograd function returns must not be a view, if the program is to write to it.
+    return _Differentiable.apply(x, collective).clone()
 
 
 def own(x: torch.Tensor, dim: int = 0, *, group: Group = None) -> torch.Tensor:

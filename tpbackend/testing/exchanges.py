@@ -32,7 +32,7 @@ class Sent(NamedTuple):
 
     def __str__(self) -> str:
         """All that the ranks must agree on."""
-        shape = ["any", *self.tensor.shape[1:]] if self.kind == "all_to_all_single" else self.tensor.shape
+        shape = ["any"] if self.kind == "all_to_all_single" else self.tensor.shape  # `received` compares the parts
         how = f" from rank {self.settings['src']}" if self.kind == "broadcast" else f" ({self.reduction})"
         return f"{self.kind}{how.removesuffix(' ()')} of [{', '.join(map(str, shape))}] {self.tensor.dtype}"
 
@@ -73,6 +73,7 @@ def received(everyone: Sequence[Sent], rank: int) -> torch.Tensor:
         case "broadcast":
             return tensors[ours.settings["src"]]
     parts = [sent.tensor.split(list(sent.settings["input_split_sizes"]))[rank] for sent in everyone]
-    if (sizes := [len(part) for part in parts]) != (expected := list(ours.settings["output_split_sizes"])):
-        raise ValueError(f"{ours} expects {expected} rows from the ranks, but they send {sizes}")
-    return torch.cat(parts)
+    expected = [rows * ours.tensor.shape[1:].numel() for rows in ours.settings["output_split_sizes"]]
+    if (sizes := [part.numel() for part in parts]) != expected:
+        raise ValueError(f"{ours} expects {expected} elements from the ranks, but they send {sizes}")
+    return torch.cat([part.flatten() for part in parts])

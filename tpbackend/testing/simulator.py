@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..compat.distributed import functional_form
+from ..compat.distributed import DTENSOR_ALL_TO_ALL, functional_form, group_of
 from ..compat.fx import UNSAFE_VIEW
 from ..compat.recording import each_tensor, run_kernel
 from ..compat.simulated_groups import World
 from ..compat.tensors import Intercepted, schema_of_operator, storage_of
 from ..graph.collectives import WAIT, WAIT_MANY
+from .collectives import all_to_all
 from .exchanges import KINDS, Sent, received
 
 aten = torch.ops.aten
@@ -147,6 +148,10 @@ class _Rank:
             self._check_reads(_tensors(named), f"is read by {self.node}")
         if target.namespace in ("_c10d_functional", "c10d"):
             return self._start(target, named)
+        if target is DTENSOR_ALL_TO_ALL:  # whose own kernel calls the group's backend
+            dims, group = (named["shard_dim"], named["gather_dim"]), group_of(named["group_name"])
+            with Intercepted(self._call):
+                return all_to_all(named["input"], *dims, group=group)
         if target.namespace not in ("aten", "prims"):
             return self._call_library(target, args, kwargs)
         if torch.Tag.nondeterministic_seeded in target.tags:

@@ -36,13 +36,17 @@ def _hypothesis() -> Any:
 
 
 def programs(
-    *, ranks: Sequence[int] = _DEFAULT_RANKS, dtypes: Sequence[torch.dtype] = _DEFAULT_DTYPES, gradients: bool = False
+    *,
+    ranks: Sequence[int] = _DEFAULT_RANKS,
+    dtypes: Sequence[torch.dtype] = _DEFAULT_DTYPES,
+    gradients: bool = False,
+    all_to_all: bool = False,
 ) -> SearchStrategy[Program]:
     """A strategy for tensor-parallel programs, each of which prints as its source.
 
     They join collectives and matmuls through views, casts, arithmetic and writes, so that many just miss a fusion.
     Each takes one of `ranks` and of `dtypes`, where a repeated entry is likelier, and shrinks towards the first.
-    With `gradients`, most inputs require them.
+    With `gradients`, most inputs require them. With `all_to_all`, that is most of the collectives.
     """
     st = _hypothesis().strategies
     if not (isinstance(ranks, Sequence) and ranks and all(type(size) is int and 1 <= size <= 8 for size in ranks)):
@@ -54,7 +58,8 @@ def programs(
     steps = st.lists(dice, max_size=3)
     motifs = st.lists(st.tuples(dice, dice, steps, steps).map(lambda parts: Motif(*parts)), min_size=1, max_size=3)
     plans = st.tuples(st.sampled_from(ranks), st.sampled_from(dtypes), motifs)
-    return plans.map(lambda plan: write(plan[0], plan[1], plan[2], gradients)).filter(lambda drawn: drawn is not None)
+    drawn = plans.map(lambda plan: write(plan[0], plan[1], plan[2], gradients, all_to_all))
+    return drawn.filter(lambda program: program is not None)
 
 
 def search(

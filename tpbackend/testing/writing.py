@@ -55,13 +55,16 @@ def alone(ranks: int) -> dict[str, Any]:
     def reduce(x: torch.Tensor, _: str = "", group: int = ranks, wait: bool = True) -> torch.Tensor:
         return ending(x * group, wait)
 
+    def all_to_all(x: torch.Tensor, split_dim: int = 0, join_dim: int = 0, group: int = ranks) -> torch.Tensor:
+        return torch.cat(x.unflatten(split_dim, (group, -1)).unbind(split_dim), join_dim).contiguous()
+
     return {
         "gather": lambda x, dim, group=ranks, wait=True: ending(torch.cat([x] * group, dim), wait),
         "scatter": scatter,
         "reduce": reduce,
         "reduce_together": lambda xs, _="": [reduce(x, wait=False) for x in xs],
         "broadcast": lambda x, source: ending(x.clone(), False),
-        "all_to_all": lambda x: ending(x.unflatten(0, (ranks, -1)).flatten(0, 1).clone(), False),
+        "all_to_all": all_to_all,
         "own": lambda x, dim: x.chunk(ranks, dim)[0],
         "pairs": lambda: 2,
         "shared": torch.clone,
@@ -301,7 +304,9 @@ class _Writer:
 
     def gather_then_multiply(self, motif: Motif) -> None:
         x = self.value()
-        whole = self.let(self.gather(x).on(x))
+        self.multiply(self.let(self.gather(x).on(x)), motif)
+
+    def multiply(self, whole: str, motif: Motif) -> None:
         moved = self.detour(whole, motif.detour)
         with self.rolling(motif.first):
             self.matmul(moved)
@@ -317,6 +322,16 @@ class _Writer:
     def multiply_then_gather(self, motif: Motif) -> None:
         x = self.products(motif._replace(detour=motif.detour[1:]))
         self.detour(self.let(self.gather(x).on(x)), motif.detour[:1])
+
+    def exchange(self, x: str) -> str:
+        split_dim, join_dim = self.pick(self.even_dims(x) or [0]), self.dim(x)
+        return self.let(f"all_to_all({x}, {split_dim}, {join_dim}{', group=pairs()' * self.in_pairs()})")
+
+    def exchange_then_multiply(self, motif: Motif) -> None:
+        self.multiply(self.exchange(self.value()), motif)
+
+    def multiply_then_exchange(self, motif: Motif) -> None:
+        self.detour(self.exchange(self.products(motif)), motif.detour[:1])
 
     def reduce_then_norm(self, motif: Motif) -> None:
         """The end of a row-parallel layer. The large epsilon keeps a row of zeros from magnifying gradients."""
@@ -339,10 +354,11 @@ class _Writer:
                     term = self.let(other.on(self.operand(self.shape(x), x)))
                     total = self.let(f"{total} + {self.detour(term, motif.detour[index : index + 1])}")
 
-    def program(self, motifs: Sequence[Motif]) -> Drawn | None:
+    def program(self, motifs: Sequence[Motif], all_to_all: bool) -> Drawn | None:
         kinds = [self.lone_collectives, self.gather_then_multiply, self.multiply_then_reduce]
         kinds = [kind for kind in kinds for _ in range(3)]
         kinds += [self.multiply_then_gather, self.add_reductions, self.add_reductions, self.reduce_then_norm]
+        kinds = [self.exchange_then_multiply, self.multiply_then_exchange] * len(kinds) * all_to_all + kinds
         # Hypothesis fails to drop an element from a list of the greatest length, but it can zero one.
         for motif in [motif for motif in motifs if any(motif.dice)] or motifs[:1]:
             if len(self.lines) < _LONG_ENOUGH:
@@ -366,6 +382,6 @@ class _Writer:
         return True
 
 
-def write(ranks: int, dtype: torch.dtype, motifs: Sequence[Motif], gradients: bool) -> Drawn | None:
+def write(ranks: int, dtype: torch.dtype, motifs: Sequence[Motif], gradients: bool, all_to_all: bool) -> Drawn | None:
     with torch.enable_grad():
-        return _Writer(ranks, dtype, gradients).program(motifs)
+        return _Writer(ranks, dtype, gradients).program(motifs, all_to_all)
