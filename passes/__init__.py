@@ -42,5 +42,5 @@ def tpbackend_ops() -> list[type[ops.FusedOp]]:
     return [
         *(ops.AllGatherMatmul, ops.MatmulReduceScatter, ops.MatmulAllReduce, ops.MatmulAllReduceNorm),
         *(ops.MatmulAllGather, ops.MergedReduction, ops.DeferAllGather, ops.DeferredAllGather),
-        *(ops.AllToAllMatmul, ops.MatmulAllToAll),
+        *(ops.AllToAllMatmul, ops.MatmulAllToAll, ops.Route, ops.DispatchMatmul, ops.MatmulCombine),
     ]

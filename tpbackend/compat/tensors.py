@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # The public `torch.nn.functional.scaled_mm` cannot write into a given tensor.
 scaled_mm = torch._scaled_mm
+# Raises on a CPU. A GPU prints the message and stops, and the host does not wait.
+assert_async = torch._assert_async
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ from .all_to_all import AllToAllMatmul, MatmulAllToAll
 from .declaration import FusedOp, Settings
 from .deferred import DeferAllGather, DeferredAllGather
 from .dispatch import call, operator_of
+from .experts import DispatchMatmul, MatmulCombine, Route
 from .gather import AllGatherMatmul
 from .merged import MergedReduction
 from .product_gather import MatmulAllGather
@@ -17,7 +18,8 @@ from .transfer import Transfer
 
 # fmt: off
 __all__ = [
-    "AllGatherMatmul", "AllToAllMatmul", "DeferAllGather", "DeferredAllGather", "FusedOp", "MatmulAllGather",
-    "MatmulAllReduce", "MatmulAllReduceNorm", "MatmulAllToAll", "MatmulReduceScatter", "MergedReduction", "Message",
-    "Path", "Settings", "Transfer", "Work", "call", "operator_of", "pack_scales",
+    "AllGatherMatmul", "AllToAllMatmul", "DeferAllGather", "DeferredAllGather", "DispatchMatmul", "FusedOp",
+    "MatmulAllGather", "MatmulAllReduce", "MatmulAllReduceNorm", "MatmulAllToAll", "MatmulCombine",
+    "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Route", "Settings", "Transfer", "Work", "call",
+    "operator_of", "pack_scales",
 ]

@@ -1,0 +1,187 @@
+"""Work out which row of which rank each of the router's choices becomes.
+
+A rank's rows are sorted by expert, then by the rank that sends them, from itself on, then by token. So the order does
+not depend on timing, and ranks read from different peers at any moment.
+
+Each rank first numbers its choices of each expert, and sends all ranks a *list* of 32-bit words: a count for each
+expert, the count of choices that name none, `number * experts + expert` for each choice, and each choice's weight.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..device.state import MAX_RANKS
+from ..launch import Build, Launch, ceil_div, chip_of, steps, tuning
+
+MOST_EXPERTS = 1024  # that the kernels take
+_SCANNED, _PLACED = tl.constexpr(4096), tl.constexpr(1024)  # choices at a time
+
+
+class Sizes(NamedTuple):
+    ranks: tl.int32
+    experts: tl.int32
+    choices: tl.int32  # the most that a rank makes
+
+    @property
+    def words(self) -> int:
+        return (self.experts + 1 + 2 * self.choices + 3) // 4 * 4
+
+
+class Tables(NamedTuple):
+    """Entries past the last row, or the last block, hold arbitrary bits."""
+
+    sources: Tensor  # for each row, `rank * choices + choice`
+    row_weights: Tensor
+    places: Tensor  # for each of this rank's choices, `row * ranks + rank`
+    blocks: Tensor  # the matmul's table of groups
+    # Where each of this rank's experts' rows end. Then whether all choices name an expert, and the most rows of a rank.
+    summary: Tensor
+
+
+def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
+    rows, local = sizes.ranks * sizes.choices, sizes.experts // sizes.ranks
+    lengths = (rows, rows, own_choices, 4 * (1 + rows // tuning.LEAST_BLOCK_ROWS + local), local + 2)
+    dtypes = (torch.int32, torch.float32, torch.int32, torch.int32, torch.int32)
+    return Tables(*(like.new_empty(length, dtype=dtype) for length, dtype in zip(lengths, dtypes, strict=True)))
+
+
+@triton.jit
+def number_choices(given: tl.tuple, count: tl.int32, listed: tl.tensor, sizes: Sizes) -> None:
+    """A program for each expert, and then one for each stretch of weights."""
+    (choices, weights), expert, entries = given, tl.program_id(0), listed + sizes.experts + 1
+    if expert <= sizes.experts:
+        total = 0
+        for start in range(0, count, _SCANNED):
+            at = start + tl.arange(0, _SCANNED)
+            chosen = tl.load(choices + at, at < count, 0)
+            is_named = (chosen >= 0) & (chosen < sizes.experts)
+            is_own = (tl.where(is_named, chosen, sizes.experts) == expert) & (at < count)
+            numbers = total + tl.cumsum(is_own.to(tl.int32), 0) - 1
+            tl.store(entries + at, tl.where(is_named, numbers * sizes.experts + expert, -1), is_own)
+            total += tl.sum(is_own.to(tl.int32))
+        tl.store(listed + expert, total)
+    else:
+        at = (expert - sizes.experts - 1) * _SCANNED + tl.arange(0, _SCANNED)
+        bits = tl.load(weights + at, at < count, 0.0).to(tl.float32).to(tl.int32, bitcast=True)
+        tl.store(entries + sizes.choices + at, bits, at < sizes.choices)
+        tl.store(entries + at, -1, (at >= count) & (at < sizes.choices))
+
+
+@triton.jit
+def place_choices(
+    lists: tl.tensor,
+    pitch: tl.int32,
+    tables: tl.tuple,
+    rank: tl.int32,
+    sizes: Sizes,
+    span: tl.constexpr,
+    height: tl.constexpr,
+) -> None:
+    """The first program writes the blocks and the summary. Each other places a stretch of one rank's choices."""
+    (sources, row_weights, places, blocks, summary), (ranks, experts, choices) = tables, sizes
+    expert, senders, local = tl.arange(0, span), tl.arange(0, MAX_RANKS), experts // ranks
+    counts = tl.load(lists + senders[:, None] * pitch + expert, (senders < ranks)[:, None] & (expert < experts), 0)
+    totals, owner = tl.sum(counts, 0), expert // local
+    before = tl.cumsum(totals, 0) - totals
+    starts = before - tl.gather(before, owner * local, 0)
+    if tl.program_id(0) == 0:
+        own_blocks = tl.where(owner == rank, tl.cdiv(totals, height), 0)
+        first_entries = blocks + 4 * (1 + tl.cumsum(own_blocks, 0) - own_blocks)
+        for nth in range(tl.max(own_blocks)):
+            entry, first = first_entries + 4 * nth, starts + nth * height
+            tl.store(entry, expert % local, nth < own_blocks)
+            tl.store(entry + 1, first, nth < own_blocks)
+            tl.store(entry + 2, tl.minimum(first + height, starts + totals), nth < own_blocks)
+        tl.store(blocks, tl.sum(own_blocks))
+        tl.store(blocks + 1, tl.sum(tl.where(owner == rank, totals, 0)))
+        tl.store(summary + expert % local, starts + totals, owner == rank)
+        tl.store(
+            summary + local, (tl.sum(tl.load(lists + senders * pitch + experts, senders < ranks, 0)) == 0).to(tl.int32)
+        )
+        tl.store(summary + local + 1, tl.max(starts + totals))
+    else:
+        sender, at = (tl.program_id(0) - 1) % ranks, (tl.program_id(0) - 1) // ranks * _PLACED + tl.arange(0, _PLACED)
+        entries = lists + sender * pitch + experts + 1 + at
+        listed = tl.load(entries, at < choices, -1)
+        bits = tl.load(entries + choices, at < choices, 0)
+        is_earlier = (senders[:, None] + span * ranks - owner) % ranks < (sender + span * ranks - owner) % ranks
+        chosen = tl.maximum(listed, 0) % experts
+        row = tl.gather(starts + tl.sum(tl.where(is_earlier, counts, 0), 0), chosen, 0) + listed // experts
+        is_here = (listed >= 0) & (chosen // local == rank)
+        tl.store(sources + row, sender * choices + at, is_here)
+        tl.store(row_weights + row, bits.to(tl.float32, bitcast=True), is_here)
+        tl.store(places + at, row * ranks + chosen // local, (listed >= 0) & (sender == rank))
+
+
+def numbering(choices: Tensor, weights: Tensor, listed: Tensor, sizes: Sizes) -> Launch:
+    programs = sizes.experts + 1 + ceil_div(sizes.choices, _SCANNED.value)
+    arguments = ((choices, weights), choices.numel(), listed, sizes)
+    return Launch(number_choices, programs, arguments, (), Build(8), (choices.dtype, weights.dtype))
+
+
+def placing(lists: Tensor, tables: Tables, rank: int, sizes: Sizes, height: int) -> Launch:
+    programs, span = (
+        1 + sizes.ranks * ceil_div(sizes.choices, _PLACED.value),
+        max(triton.next_power_of_2(sizes.experts), 32),
+    )
+    return Launch(
+        place_choices, programs, (lists, lists.stride(0), tuple(tables), rank, sizes), (span, height), Build(4)
+    )
+
+
+def list_choices(choices: Tensor, weights: Tensor, sizes: Sizes, stream: int | None) -> Tensor:
+    """With no `stream`, in plain PyTorch."""
+    if stream is not None:
+        listed = choices.new_empty(sizes.words, dtype=torch.int32)
+        steps.run([numbering(choices.contiguous(), weights.contiguous(), listed, sizes)], listed.device, stream)
+        return listed
+    (_, experts, most), chosen = sizes, choices.flatten().long()
+    chosen = chosen.where((chosen >= 0) & (chosen < experts), experts)
+    counts = chosen.new_zeros(experts + 1).index_add_(0, chosen, torch.ones_like(chosen))
+    numbers = chosen.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[chosen]
+    listed = choices.new_full((sizes.words,), -1, dtype=torch.int32)
+    listed[: experts + 1] = counts
+    listed[experts + 1 :][: len(chosen)] = (numbers * experts + chosen).where(chosen < experts, -1)
+    listed[experts + 1 + most :][: len(chosen)].view(torch.float32).copy_(weights.flatten())
+    return listed
+
+
+def make_tables(lists: Tensor, rank: int, own_choices: int, sizes: Sizes, stream: int | None) -> Tables:
+    """From every rank's list. With no `stream`, in plain PyTorch."""
+    tables, height = empty_tables(sizes, own_choices, lists), tuning.block_rows(chip_of(lists.device))
+    if stream is not None:
+        steps.run([placing(lists, tables, rank, sizes, height)], lists.device, stream)
+        return tables
+    (ranks, experts, most), local = sizes, sizes.experts // sizes.ranks
+    counts, wrong, entries, bits, _ = lists.tensor_split(
+        [experts, experts + 1, experts + 1 + most, experts + 1 + 2 * most], 1
+    )
+    senders, owners = (torch.arange(count, device=lists.device) for count in (ranks, experts))
+    turns = (senders[:, None] + owners // local) % ranks  # the rank whose rows come first, second and so on
+    in_order = counts.gather(0, turns).T.reshape(ranks, -1)
+    ends = in_order.cumsum(1)
+    starts = torch.empty_like(turns).scatter_(0, turns, (ends - in_order).view(experts, ranks).T)
+    chosen = entries.clamp(min=0).long() % experts
+    rows, owner = starts.gather(1, chosen) + entries // experts, chosen // local
+    order = rows.where((entries >= 0) & (owner == rank), ranks * most).flatten().argsort()
+    tables.sources.copy_(order)
+    tables.row_weights.copy_(bits.flatten()[order].view(torch.float32))
+    tables.places.copy_((rows * ranks + owner)[rank, :own_choices])
+    own_ends = ends[rank, ranks - 1 :: ranks]
+    tables.summary.copy_(torch.cat([own_ends, (wrong.sum() == 0)[None], ends.max()[None]]))
+    _list_blocks(own_ends, height, tables.blocks.view(-1, 4))
+    return tables
+
+
+def _list_blocks(ends: Tensor, height: int, table: Tensor) -> None:
+    totals = ends.diff(prepend=ends.new_zeros(1))
+    blocks, block = (totals + height - 1) // height, torch.arange(len(table) - 1, device=ends.device)
+    block_ends = blocks.cumsum(0)
+    group = torch.bucketize(block, block_ends, right=True).clamp_(max=len(ends) - 1)
+    first = (ends - totals)[group] + (block - (block_ends - blocks)[group]) * height
+    table[1:, :3] = torch.stack([group, first, torch.minimum(first + height, ends[group])], 1)
+    table[0, :2] = torch.stack([block_ends[-1], ends[-1]])
