@@ -1,9 +1,11 @@
 """From a function's `group` and `options` to the settings of its operators.
 
-A public function calls `name_of_group` and `frozen`, which Dynamo traces to constants. It hands those to a function that
-Dynamo does not enter, and that one asks `target_of`.
+A public function calls `name_of_group` and `frozen`, which Dynamo traces to constants. It hands those to a
+`running.opaque` function, which asks `target_of`.
 """
 
+import functools
+import os
 import weakref
 import zlib
 from collections.abc import Mapping
@@ -12,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..compat import distributed, inductor
 from ..compat.calls import only_group_name
 from ..ops.declaration import FusedOp, Settings
-from ..pipeline import plugins
+from ..pipeline import direct_calls, plugins
 from ..pipeline.options import NAMES, parse, unknown
 from ..runtime import compile_options, obstacles
 
@@ -24,6 +27,7 @@ Group = dist.ProcessGroup | DeviceMesh | str
 Frozen = tuple[tuple[str, Any], ...]
 
 _OPTIONS = ("fuse", "kernels", "timeout_s", "profile", "workspace_mib")  # the others steer the passes
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 class Target(NamedTuple):
@@ -31,11 +35,16 @@ class Target(NamedTuple):
 
     group: dist.ProcessGroup
     common: Settings
+    caller: direct_calls.Line  # for the report
 
     def settings(self, kind: type[FusedOp], *, plain: bool = False) -> Settings:
-        """Calls with one id agree once, whatever their sizes, so that a new token count costs no plain run."""
-        path = "plain" if plain else self.common.path
-        return self.common._replace(path=path, call_id=f"{self.common.call_id} {kind.name}")
+        return _settings(self.common, kind.name, plain)
+
+
+@functools.lru_cache(maxsize=4096)
+def _settings(common: Settings, operator: str, plain: bool) -> Settings:
+    """Calls with one id agree once, whatever their sizes, so that a new token count costs no plain run."""
+    return common._replace(path="plain" if plain else common.path, call_id=f"{common.call_id} {operator}")
 
 
 # Without the group itself, which they would keep alive.
@@ -57,8 +66,10 @@ def name_of_group(group: Group) -> str:
 def frozen(options: Mapping[str, Any] | None) -> Frozen:
     if options is None:
         return ()
-    if not isinstance(options, Mapping):
+    if not isinstance(options, (dict, Mapping)):
         raise TypeError(f"options must map names to values, not be {options!r}")
+    if options.get("profile") is not None:  # a graph holds strings, and no paths
+        options = {**options, "profile": os.fspath(options["profile"])}
     return tuple(options.items())
 
 
@@ -67,11 +78,11 @@ def target_of(name: str, options: Frozen) -> Target:
     if (group := distributed.find_group(name)) is None:
         raise ValueError(f"group is {name!r}, and no process group has that name")
     try:
-        return Target(group, _known[group][name, options])
-    except (KeyError, TypeError):  # no valid option is unhashable
-        settings = _read(group, name, dict(options))
-    _known.setdefault(group, {})[name, options] = settings
-    return Target(group, settings)
+        settings = _known[group][name, options]
+    except (KeyError, TypeError):  # Dynamo may have made a number symbolic, and so unhashable
+        options = tuple((key, guard_scalar(x) if isinstance(x, _SYMBOLIC) else x) for key, x in options)
+        settings = _known.setdefault(group, {})[name, options] = _read(group, name, dict(options))
+    return Target(group, settings, direct_calls.users_line(2))
 
 
 def _read(group: dist.ProcessGroup, name: str, given: dict[str, Any]) -> Settings:
@@ -87,4 +98,5 @@ def _read(group: dist.ProcessGroup, name: str, given: dict[str, Any]) -> Setting
         compile_options.post(group, shown)
     path = "auto" if options.fuse == "auto" else "overlapped"
     how = (options.kernels, options.timeout_s, path, options.profile, options.workspace_mib)
-    return Settings(name, group.size(), *how, call_id=f"functional {zlib.crc32(repr(how).encode()):08x}")
+    call_id = f"{direct_calls.PREFIX}{zlib.crc32(repr(how).encode()):08x}"
+    return Settings(name, group.size(), *how, call_id=call_id)

@@ -31,6 +31,9 @@ _MOST_PLANS = 4096  # of a group
 _SCALARS = {torch.Tensor: "Tensor", torch.dtype: "ScalarType", bool: "bool", int: "SymInt", float: "float", str: "str"}
 _LISTS = {Sequence[torch.Tensor]: "Tensor[]", Sequence[torch.Tensor | None]: "Tensor?[]", Sequence[int]: "SymInt[]"}
 _TYPES = _SCALARS | _LISTS
+_CONSTANTS = {Settings, torch.dtype, bool, int, str, tuple, type(None)}  # quicker to rule out than with `isinstance`
+
+Described = tuple[tuple[Any, ...], list[torch.Tensor]]  # all of a call but its tensors' memory, and those tensors
 
 _library = torch.library.Library("tpbackend", "DEF")
 _declared: dict[str, type[FusedOp]] = {}
@@ -61,15 +64,16 @@ def register(kind: type[FusedOp]) -> Any:
 
     _library.define(_schema(kind), tags=(torch.Tag.needs_exact_strides,))
     _library.impl(name, as_kernel(run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tpbackend::{name}", lambda *each: _instance(name, each).fake(), lib=_library)
     operator = getattr(torch.ops.tpbackend, name).default
+    torch.library.register_fake(f"tpbackend::{name}", lambda *each: instance(operator, each).fake(), lib=_library)
     fx.node.has_side_effect(operator)  # peers wait for the call, whether or not this rank uses its result
     lower_as_collective(operator)
     return operator
 
 
-def _instance(name: str, arguments: Sequence[Any]) -> FusedOp:
-    return _declared[name](Settings.parse(*arguments[-2:]), *arguments[:-2])
+def instance(operator: Any, arguments: Sequence[Any]) -> FusedOp:
+    """The call that a PyTorch operator of ours makes with these arguments."""
+    return _declared[operator.__name__.partition(".")[0]](Settings.parse(*arguments[-2:]), *arguments[:-2])
 
 
 def operator_of(node: fx.Node, *, fake: bool = False) -> FusedOp | None:
@@ -77,7 +81,7 @@ def operator_of(node: fx.Node, *, fake: bool = False) -> FusedOp | None:
     if getattr(node.target, "namespace", None) != "tpbackend":
         return None
     arguments = fx.map_arg(node.args, lambda each: each.meta["val"]) if fake else node.args
-    return _instance(node.target.__name__.partition(".")[0], arguments)  # type: ignore[union-attr]
+    return instance(node.target, arguments)
 
 
 def call(op: FusedOp) -> Results:
@@ -87,14 +91,21 @@ def call(op: FusedOp) -> Results:
 
 def _describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
     for value in values:
-        if isinstance(value, torch.Tensor):
-            key += (value.shape, value.stride(), value.dtype)
-            tensors.append(value)
-        elif type(value) is list:
+        if (kind := type(value)) is list:
             key.append(len(value))
             _describe(value, key, tensors)
+        elif kind not in _CONSTANTS and isinstance(value, torch.Tensor):
+            key += (value.shape, value.stride(), value.dtype)
+            tensors.append(value)
         else:
             key.append(value)
+
+
+def described(op: FusedOp) -> Described:
+    key: list[Any] = [type(op)]
+    tensors: list[torch.Tensor] = []
+    _describe(vars(op).values(), key, tensors)
+    return tuple(key), tensors
 
 
 def _plan_for(op: FusedOp, state: GroupState, sizes: tuple[Any, ...]) -> Plan:
@@ -107,13 +118,12 @@ def _plan_for(op: FusedOp, state: GroupState, sizes: tuple[Any, ...]) -> Plan:
     return found
 
 
-def dispatch(op: FusedOp, group: Any = None) -> Results:
-    settings, key, tensors = op.settings, list[Any]([type(op)]), list[torch.Tensor]()
-    _describe(vars(op).values(), key, tensors)
+def dispatch(op: FusedOp, group: Any = None, description: Described | None = None) -> Results:
+    settings, (sizes, tensors) = op.settings, description or described(op)
     state = state_of(group or resolve_group(settings.group), tensors[0].device) if settings.ranks > 1 else None
     if state is None or op.stays_plain():
         return op.plain()
-    planned = _plan_for(op, state, sizes := tuple(key))
+    planned = _plan_for(op, state, sizes)
     if planned.message is None or planned.proposal is None:
         return op.plain()
     timeout_s, message = settings.timeout_s or state.default_timeout_s(), planned.message
