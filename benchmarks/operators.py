@@ -22,12 +22,13 @@ FLOAT8 = torch.float8_e4m3fn
 class Problem:
     runs: dict[str, Run]  # tpbackend, async-TP, no fusion, and the floor's two parts: matmul and transfer
     expected: Run  # tpbackend's results, in float32
+    actual: Run | None = None  # what to check, if not all results
 
     def check(self) -> None:
         self.runs["tpbackend"]()  # makes the workspace
         with torch.backends.flags(fp32_precision="tf32"):  # which holds every operand exactly, and sums in float32
             references = self.expected()
-        for expected, actual in zip(references, self.runs["tpbackend"](), strict=True):
+        for expected, actual in zip(references, (self.actual or self.runs["tpbackend"])(), strict=True):
             # Row by row, so that one misplaced tile cannot hide in the norm of the whole.
             error = (actual.float().view_as(expected) - expected).norm(dim=1) / expected.norm(dim=1)
             if not error.max() < 6e-3:

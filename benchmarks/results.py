@@ -34,7 +34,7 @@ def contenders(row: Row) -> list[str]:
 def header(row: Row) -> str:
     names = "".join(f"{name:>11}" for name in contenders(row))
     held = "  times as long with SMs held" if "held_us" in row else ""
-    return f"{'':34}{'floor us':>9}{names}{'matmul':>11}{'host us':>9}{contenders(row)[1]:>10}{'MiB':>6}{held}"
+    return f"{'':38}{'floor us':>9}{names}{'matmul':>11}{'host us':>9}{contenders(row)[1]:>10}{'MiB':>6}{held}"
 
 
 def ratios(row: Row) -> list[float]:
@@ -48,7 +48,7 @@ def line(row: Row) -> str:
     workspace = f"{row['workspace_bytes'] / 2**20:>6.0f}" if "workspace_bytes" in row else ""
     names = (*contenders(row), "matmul") if "held_us" in row else ()
     held = "".join(f"  {name} {row['held_us'][name] / row['device_us'][name]:.2f}" for name in names)
-    return f"{row['shape']:34}{floor(row):>9.0f}{times}{host}{workspace}{held}"
+    return f"{row['shape']:38}{floor(row):>9.0f}{times}{host}{workspace}{held}"
 
 
 def summary(rows: list[Row]) -> str:
@@ -58,7 +58,7 @@ def summary(rows: list[Row]) -> str:
     lines = []
     for name, group in groups.items():
         means = [statistics.geometric_mean(column) for column in zip(*map(ratios, group), strict=True)]
-        lines.append(f"{'geometric mean' + name:43}" + "".join(f"{mean:>9.2f} x" for mean in means))
+        lines.append(f"{'geometric mean' + name:47}" + "".join(f"{mean:>9.2f} x" for mean in means))
     return "\n".join(lines)
 
 

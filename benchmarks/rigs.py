@@ -76,6 +76,7 @@ class Loopback:
         torch.cuda.synchronize()
         # Each contender has peers of its own. Outgrown ones stay in `_peers`, since a CUDA graph may still read them.
         self.group, self.slots, self._far, self._async_tp, self._peers = group, None, None, None, []
+        self._starts: Sequence[torch.Tensor] = ()
         loopback.play_peers(group, self._provide)
 
     def _random(self, memory: torch.Tensor) -> None:
@@ -100,8 +101,14 @@ class Loopback:
             self.dtype = dtype
             self.fill_peers()
 
+    def start_slots_with(self, contents: Sequence[torch.Tensor]) -> None:
+        """For each peer, in the workspaces that this group makes from now on."""
+        self._starts = contents
+
     def _provide(self, size: int) -> Memory:
         self.slots = self._ranks(size)
+        for slot, start in zip(self.slots[1:], self._starts, strict=False):
+            slot[: start.nbytes] = start.view(torch.uint8)
         return Memory(self.slots, mirrored=True, fast_link=self.fast_link)
 
     def _async_tp_workspace(self, group_name: str, min_size: int) -> SimpleNamespace:
@@ -155,6 +162,13 @@ class Loopback:
         if spent:
             self.receive(parts[1:])
         torch.sum(parts if spent else self.gathered(parts[0]), 0, out=out)
+
+    def all_to_all(self, sent: torch.Tensor, given: Sequence[int] = (), received: Sequence[int] = ()) -> torch.Tensor:
+        """The peers' rows come in one copy, and this rank's own cost nothing. The splits are equal by default."""
+        out = sent.new_empty(sum(received) if received else len(sent), *sent.shape[1:])
+        if len(remote := out[received[0] if received else len(sent) // self.ranks :]):
+            self.receive(remote)
+        return out
 
     def in_slots(self, like: torch.Tensor) -> torch.Tensor:
         """`like`, and then what each peer's slot holds where this rank's would hold that."""
@@ -225,6 +239,11 @@ class Real:
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, spent: bool = False) -> None:
         dist.reduce_scatter_tensor(out, whole)
+
+    def all_to_all(self, sent: torch.Tensor, given: Sequence[int] = (), received: Sequence[int] = ()) -> torch.Tensor:
+        out = sent.new_empty(sum(received) if received else len(sent), *sent.shape[1:])
+        dist.all_to_all_single(out, sent, list(received) or None, list(given) or None)
+        return out
 
     def receive(self, target: torch.Tensor) -> None:
         workspace = symmetric_memory.get_symm_mem_workspace(self.group.group_name, len(target))

@@ -1,6 +1,7 @@
 """The problems that are timed."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 
@@ -8,13 +9,17 @@ from dataclasses import dataclass, replace
 class Shape:
     """One rank's share. A gather has one `k` and a width for each weight; a scatter has a depth for each term."""
 
-    kind: str  # "gather", "scatter" or "all-reduce"
+    kind: str  # "gather", "scatter", "all-reduce", "experts", or Ulysses' "to heads" and "to tokens"
     name: str
     tokens: int
     depths: tuple[int, ...]
     widths: tuple[int, ...]
     backward: bool = False  # the weights are untransposed, as an input's gradient reads them
-    float8: str = ""  # "fast" or "promoted": how e4m3 operands, with a scale for each row and column, accumulate
+    # "fast" or "promoted": how e4m3 operands, with a scale for each row and column, accumulate. Or scales for "blocks".
+    float8: str = ""
+    experts: int = 0  # of all ranks. The depth is then the model's width, and `backward` adds the backward pass.
+    top_k: int = 0
+    skewed: bool = False
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}, {self.tokens}"
@@ -46,7 +51,20 @@ LLAMA_70B = Model("70B", 8192, 28672, 64, 8)
 OTHERS = (Model("Qwen2.5 32B", 5120, 27648, 40, 8), Model("Gemma 2 9B", 3584, 14336, 16, 8, 256))
 MODELS = {model.name.split()[0]: model for model in (LLAMA_8B, LLAMA_70B, *OTHERS)}
 
-SUITES = ("llama", "balanced", "backward", "ragged", "others", "long", "fp8", "fp8-promoted", "all-reduce")
+# Their widths, and their tokens at two resolutions: 480p and 720p, and 1,024 and 2,048 pixels.
+DIFFUSION = {"Wan 14B": (5120, (32760, 75600)), "FLUX.1": (3072, (4608, 16896))}
+# Their widths, an expert's, their experts, and a token's choices.
+MIXTURES = {
+    "Qwen3 30B": (2048, 768, 128, 8),
+    "Qwen3 235B": (4096, 1536, 128, 8),
+    "DeepSeek-V3": (7168, 2048, 256, 8),
+    "Mixtral": (4096, 14336, 8, 2),
+}
+
+SUITES = (
+    *("llama", "balanced", "backward", "ragged", "others", "long", "fp8", "fp8-promoted", "fp8-blocks", "all-reduce"),
+    *("ulysses", "experts", "experts-training", "few-tokens"),
+)
 
 
 def parse(text: str) -> Shape:
@@ -62,11 +80,38 @@ def parse(text: str) -> Shape:
     return Shape(kind, f"{ks}x{ns}", int(tokens), depths, widths)
 
 
+def _ulysses(ranks: int, counts: Callable[[tuple[int, ...]], Iterable[int]]) -> list[Shape]:
+    return [
+        Shape(kind, name, tokens // ranks * ranks, (hidden,), (hidden // (128 * ranks) * 128 * ranks,))
+        for kind in ("to heads", "to tokens")
+        for name, (hidden, lengths) in DIFFUSION.items()
+        for tokens in counts(lengths)
+    ]
+
+
+def _experts(ranks: int, tokens: int, skews: Iterable[bool], backward: bool = False) -> list[Shape]:
+    """`tokens` are one rank's."""
+    return [
+        Shape(
+            "experts", name + " skewed" * skewed, tokens, (k,), (n,), backward, "", count // ranks * ranks, top, skewed
+        )
+        for name, (k, n, count, top) in MIXTURES.items()
+        for skewed in skews
+    ]
+
+
 def suite(name: str, ranks: int, scaled: bool = False) -> list[Shape]:
     """The scale rig has an eighth of the tokens, and one more size."""
+    fewer = 8 if scaled else 1
+    if name == "ulysses":
+        return _ulysses(ranks, lambda lengths: [length // fewer for length in lengths])
+    if name.startswith("experts"):
+        return _experts(ranks, 4096 // fewer, (False, True), name != "experts")
+    if name == "few-tokens":
+        small = _ulysses(ranks, lambda _: (ranks, 16 * ranks))
+        return [*small, *_experts(ranks, 1, [False]), *_experts(ranks, 16, [False])]
     if name.startswith("fp8"):
-        accumulation = "fast" if name == "fp8" else "promoted"
-        return [replace(shape, float8=accumulation) for shape in suite("llama", ranks, scaled)]
+        return [replace(shape, float8=name[4:] or "fast") for shape in suite("llama", ranks, scaled)]
     if name == "all-reduce":  # the row-parallel layers without sequence parallelism, from decoding to training
         layers = [shape for model in (LLAMA_8B, LLAMA_70B) for shape in model.shapes(0, ranks)[2:]]
         counts = (256, 1024, 4096) if scaled else (1, 128, 2048, 8192)

@@ -7,17 +7,21 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from . import all_reduce, results, running, shapes, timing
-from .operators import problem
+from . import all_reduce, block_scales, experts, operators, results, running, shapes, timing, ulysses
 from .rigs import LOOPBACKS, Loopback, Real, Rig
 from .shapes import SUITES, Shape
+
+
+def problem(rig: Rig, shape: Shape) -> operators.Problem:
+    kinds = {"all-reduce": all_reduce, "experts": experts, "to heads": ulysses, "to tokens": ulysses}
+    return (block_scales if shape.float8 == "blocks" else kinds.get(shape.kind, operators)).problem(rig, shape)
 
 
 def _measure(rig: Rig, shape: Shape, arguments: argparse.Namespace) -> results.Row:
     if isinstance(rig, Loopback):
         dist.destroy_process_group(rig.group)
         rig.join(dist.new_group())
-    contest = (all_reduce.problem if shape.kind == "all-reduce" else problem)(rig, shape)
+    contest = problem(rig, shape)
     contest.check()
     for run in contest.runs.values():
         run()  # every workspace reaches its size before any graph is captured

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..compat.calls import any_autocast
-from ..triton_kernels.launch.products import FLOAT8
+from ..triton_kernels.launch.products import FLOAT8, SCALE_BLOCK
 from .running import ORDINARY
 
 FUSED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -19,9 +20,9 @@ _DTYPES = (*FUSED_DTYPES, *FLOAT8, torch.float64)
 class Scaling(NamedTuple):
     """What only float8 products have."""
 
-    rows: Tensor | None  # in the shape of `x` with one column, or `[1, 1]`
+    rows: Tensor | None  # in the shape of `x` with one column or one for each block, or `[1, 1]`
     by_row: bool
-    columns: list[Tensor | None]  # for each weight, `[1, n]` or `[1, 1]`
+    columns: list[Tensor | None]  # for each weight, as an `Epilogue` has them, or `[1, 1]`
     dtype: torch.dtype  # of the products
     fast_accumulation: bool
 
@@ -44,7 +45,7 @@ def for_each_weight(name: str, given: Any, weight: Any) -> list[Any]:
     return list(given)
 
 
-def _check_tensor(name: str, value: Any, device: torch.device | None) -> None:
+def check_tensor(name: str, value: Any, device: torch.device | None) -> None:
     if type(value) not in ORDINARY:
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
@@ -60,9 +61,21 @@ def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return tensor.to(dtype) if dtype and tensor.dtype != dtype and tensor.dtype in FUSED_DTYPES else tensor
 
 
-def checked(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], scaling: Sequence[Any] = ()) -> Operands:
-    """It changes the lists. `scaling` is `x_scale`, a list of `weight_scale`, `out_dtype` and `fast_accumulation`."""
-    _check_tensor("x", x, None)
+def _wrong_shape(name: str, sizes: torch.Size, x: torch.Size, axes: int) -> ValueError:
+    wanted, hint = f"[{'experts, ' * (axes - 2)}{x[-1]}, n]", ""
+    if len(sizes) == axes and sizes[-1] == x[-1]:
+        hint = f"; for the weight of an nn.Linear, pass {name}.{'m' * (axes - 2)}T"
+    return ValueError(f"{name} is {list(sizes)}, and must be {wanted} for an x of {list(x)}{hint}")
+
+
+def checked(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], scaling: Sequence[Any] = (), stacked: str = ""
+) -> Operands:
+    """It changes the lists. `scaling` is `x_scale`, a list of `weight_scale`, `out_dtype` and `fast_accumulation`.
+
+    `stacked` names the weights if they are experts'.
+    """
+    check_tensor("x", x, None)
     device, shape = x.device, x.shape
     if not shape:
         raise ValueError("x must have at least one dimension")
@@ -71,18 +84,17 @@ def checked(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], scali
     autocast, in_float8 = None, x.dtype in FLOAT8
     if any_autocast() and not (in_float8 or x.is_meta) and torch.is_autocast_enabled(device.type):
         x = _cast(x, autocast := torch.get_autocast_dtype(device.type))
-    dtypes = FLOAT8 if in_float8 else (x.dtype,)
+    dtypes, name, axes = FLOAT8 if in_float8 else (x.dtype,), stacked or "weight", 3 if stacked else 2
     for index, weight in enumerate(weights):
-        _check_tensor("weight", weight, device)
-        if len(sizes := weight.shape) != 2 or sizes[0] != shape[-1]:
-            hint = "; for the weight of an nn.Linear, pass weight.T" * (len(sizes) == 2 and bool(sizes[1] == shape[-1]))
-            raise ValueError(f"weight is {list(sizes)}, and must be [{shape[-1]}, n] for an x of {list(shape)}{hint}")
+        check_tensor(name, weight, device)
+        if len(sizes := weight.shape) != axes or sizes[-2] != shape[-1]:
+            raise _wrong_shape(name, sizes, shape, axes)
         weight = weights[index] = _cast(weight, autocast)
         if weight.dtype not in dtypes:
-            raise TypeError(f"weight is {weight.dtype}, and x is {x.dtype}")
+            raise TypeError(f"{name} is {weight.dtype}, and x is {x.dtype}")
     for index, bias in enumerate(biases):
         if bias is not None:
-            _check_tensor("bias", bias, device)
+            check_tensor("bias", bias, device)
             if bias.shape != weights[index].shape[1:]:
                 raise ValueError(f"bias is {list(bias.shape)}, and its weight has {weights[index].shape[1]} columns")
             bias = biases[index] = _cast(bias, autocast)
@@ -103,15 +115,35 @@ def _refuse_scaling(dtype: torch.dtype, x_scale: Any, weight_scales: list[Any], 
 
 
 def _scale(name: str, scale: Tensor, device: torch.device, shapes: list[list[int]]) -> tuple[Tensor, bool]:
-    """In the first of the shapes or as `[1, 1]`, and whether it has one of them."""
-    _check_tensor(name, scale, device)
+    """As it is if it has one of the shapes, or else as `[1, 1]`, and whether it has."""
+    check_tensor(name, scale, device)
     if scale.dtype != torch.float32:
         raise TypeError(f"{name} must be torch.float32, not {scale.dtype}")
     if list(scale.shape) in shapes:
-        return scale if scale.dim() == len(shapes[0]) else scale[None], True
+        return scale, True
     if scale.numel() != 1:
-        raise ValueError(f"{name} is {list(scale.shape)}, and must have one element or be {shapes[0]}")
+        raise ValueError(f"{name} is {list(scale.shape)}, and must have one element or be {shapes[0]} or {shapes[-1]}")
     return scale if scale.dim() == 2 else scale.view(1, 1), False
+
+
+def _blocks(length: int) -> int:
+    return (length + SCALE_BLOCK - 1) // SCALE_BLOCK
+
+
+def _column_scale(scale: Tensor | None, weight: Tensor, in_blocks: bool) -> Tensor | None:
+    *stack, k, n = weight.shape
+    blocks = [*stack, _blocks(k), _blocks(n)]
+    if scale is None and not in_blocks:
+        return None
+    if scale is not None:
+        shapes = [[*stack, 1, n], [*stack, n], [*stack, 1, 1], blocks]
+        scale, is_shaped = _scale("weight_scale", scale, weight.device, shapes)
+        scale = scale.unsqueeze(-2) if is_shaped and scale.dim() < weight.dim() else scale
+    if scale is None or in_blocks != (scale.shape[-2] > 1):
+        found = scale if scale is None else list(scale.shape)
+        raise ValueError(f"weight_scale is {found}; it must be {blocks} if x_scale is for blocks, and only then")
+    # With one block of depth, the scales are simply those of rows and columns.
+    return scale if in_blocks or scale.shape[-1] in (1, n) else scale.repeat_interleave(SCALE_BLOCK, -1)[..., :n]
 
 
 def _scaling(
@@ -125,12 +157,10 @@ def _scaling(
 ) -> Scaling:
     if out_dtype not in (None, *FUSED_DTYPES):
         raise TypeError(f"out_dtype must be one of {', '.join(map(str, FUSED_DTYPES))}, not {out_dtype!r}")
-    rows, by_row = (None, False) if x_scale is None else _scale("x_scale", x_scale, x.device, [[*x.shape[:-1], 1]])
-    columns: list[Tensor | None] = [None] * len(weights)
-    for index, scale in enumerate(weight_scales):
-        if scale is not None:
-            width = weights[index].shape[1]
-            columns[index], _ = _scale("weight_scale", scale, x.device, [[1, width], [width]])
+    shapes = [[*x.shape[:-1], count] for count in (1, _blocks(x.shape[-1]))]
+    rows, by_row = (None, False) if x_scale is None else _scale("x_scale", x_scale, x.device, shapes)
+    in_blocks = rows is not None and bool(rows.shape[-1] > 1)
+    columns = [_column_scale(*pair, in_blocks) for pair in zip_longest(weight_scales, weights)]
     named = {"x": [x], "weight": weights, "bias": biases, "x_scale": [x_scale], "weight_scale": weight_scales}
     for name, tensors in named.items() if torch.is_grad_enabled() else ():
         if any(each is not None and each.requires_grad for each in tensors):

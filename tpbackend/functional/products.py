@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import distributed
 from ..compat.tensors import as_kernel
-from ..ops import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter
-from .operands import Operands, Scaling
+from ..ops import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter, pack_scales
+from .operands import Operands
 from .running import as_backward, run
 from .settings import Target
 
@@ -73,29 +72,20 @@ def _all_reduce(target: Target, phase: str, shape: tuple[int, ...], *operands: A
     return _shaped(run(MatmulAllReduce(settings, *operands), target, phase)[0], shape)
 
 
-def _gathered_row_scales(target: Target, scaling: Scaling, dim: int) -> Tensor | None:
-    if scaling.rows is None or not scaling.by_row:
-        return scaling.rows
-    own, (group, ranks, *_) = _as_shard(scaling.rows, dim), target.common
-    if ranks == 1 or not own.numel():
-        return _matrix(own)
-    return distributed.all_gather(own, ranks, group).unflatten(0, (ranks, -1)).transpose(0, 1).reshape(-1, 1)
-
-
 @as_kernel
 def gathered_products(target: Target, phase: str, operands: Operands, dim: int, keep: bool) -> list[Tensor]:
     """With `keep`, the gathered rows follow the products, as a matrix."""
     x, weights, biases, scaling = operands
-    dtype, rows = scaling.dtype if scaling else x.dtype, None
+    dtype, shard, rows, scales = scaling.dtype if scaling else x.dtype, _as_shard(x, dim), scaling and scaling.rows, 0
     epilogue: list[Tensor | None] = []
-    if scaling:
-        rows = _gathered_row_scales(target, scaling, dim)
+    if scaling and scaling.by_row and rows is not None:
+        shard, rows, scales = pack_scales(shard, _as_shard(rows, dim)), None, rows.shape[-1]
     for index in range(len(weights)) if scaling or biases else ():
         bias = biases[index] if biases else None
         epilogue += (rows, scaling.columns[index] if scaling else None, None if bias is None else bias[None])
     fast = bool(scaling and scaling.fast_accumulation)
     results = _gather(
-        target, phase, _as_shard(x, dim), weights, dtype, epilogue=epilogue, fast_accumulation=fast, keep=keep
+        target, phase, shard, weights, dtype, epilogue=epilogue, fast_accumulation=fast, keep=keep, scales=scales
     )
     if len(shape := x.shape) > 2:
         leading = _leading(shape, dim, shape[dim] * target.common.ranks)

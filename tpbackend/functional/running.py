@@ -44,11 +44,12 @@ def as_backward(function: Callable[..., Any]) -> Any:
 
 
 def run(op: FusedOp, target: Target, phase: str) -> Results:
-    """Call this under `as_kernel`. `phase` is for the report."""
+    """Call this under `as_kernel`. `phase` is for the report, which leaves out a call that has none."""
     _, tensors = description = described(op)
     for tensor in tensors:
         # A subclass may be fake, or a collective's result that is still on its way.
         if type(tensor) not in ORDINARY or tensor.is_meta or tensor.is_neg():
             return call(op)
-    direct_calls.note_eager(op, target.group, target.caller, phase, tensors[0])
+    if phase:
+        direct_calls.note_eager(op, target.group, target.caller, phase, tensors[0])
     return call(op) if dispatch_modes() else dispatch(op, target.group, description)

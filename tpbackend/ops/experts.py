@@ -29,6 +29,8 @@ from ..triton_kernels.transports import sweeps
 from .declaration import FusedOp, Results, Settings
 from .transfer import Transfer
 
+LARGEST_GATHER = 8  # of a group whose plain path gathers all tokens
+
 
 def has_local_kernels(settings: Settings, device: torch.device) -> bool:
     """Whether the steps that involve no peer run in Triton, and not in plain PyTorch."""
@@ -173,7 +175,7 @@ class DispatchMatmul(_Routed):
 
     def plain(self) -> Results:
         (group, ranks, *_), tokens = self.settings, _as_bytes(self.tokens)
-        if ranks <= MAX_RANKS.value:
+        if ranks <= LARGEST_GATHER:
             padded = torch.nn.functional.pad(tokens, (0, 0, 0, self.max_tokens - len(tokens)))
             return self._results(self._picked(distributed.all_gather(padded, ranks, group)))
         choices, own_rows, choice_counts, row_counts = self.all_to_all_order()
@@ -230,7 +232,7 @@ class MatmulCombine(_Routed):
         (group, ranks, *_), capacity, count = self.settings, self.capacity, len(self.tables[1])
         product = self.ends.new_empty(capacity + 1, self.layer.width, dtype=self.dtype)
         self._multiply(product[:capacity])
-        if ranks > MAX_RANKS.value:
+        if ranks > LARGEST_GATHER:
             choices, own_rows, choice_counts, row_counts = self.all_to_all_order()
             terms = product.new_empty(count, product.shape[1])
             terms[choices] = distributed.all_to_all(product[own_rows], ranks, group, (choice_counts, row_counts))

@@ -16,9 +16,9 @@ def head_bytes(scales: int) -> int:
 
 
 def packed(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """From `[..., k]` float8, where `k` is a multiple of 4, and `[..., count]` float32."""
-    count = scales.shape[-1]
-    head = torch.nn.functional.pad(scales, (0, head_bytes(count) // 4 - count))
+    """From `[..., k]` float8 and `[..., count]` float32."""
+    missing = head_bytes(scales.shape[-1]) // 4 - scales.shape[-1]
+    head = torch.nn.functional.pad(scales, (0, missing)) if missing else scales
     return torch.cat([head.contiguous().view(torch.uint8), rows.view(torch.uint8)], -1).view(rows.dtype)
 
 
@@ -28,5 +28,8 @@ def unpacked(
     """A view of the matrix's numbers, and the epilogues with a view of its `scales`, if it has any."""
     if not scales:
         return matrix, epilogues
-    row_scale = matrix[:, : 4 * scales].view(torch.float32)
+    head = matrix[:, : 4 * scales]
+    if matrix.stride(0) % 4:  # never while rows arrive, since a transport pads them
+        head = head.clone(memory_format=torch.contiguous_format)
+    row_scale = head.view(torch.float32)
     return matrix[:, head_bytes(scales) :], [epilogue._replace(row_scale=row_scale) for epilogue in epilogues]

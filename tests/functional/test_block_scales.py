@@ -1,0 +1,110 @@
+"""Float8 with scales for blocks or rows, which travel with the rows, against float64."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.functional.test_experts import Case, assert_close, drawn
+from tests.support.groups import plain_calls
+from tests.support.ranks import device
+from tpbackend import functional
+
+FLOAT8 = torch.float8_e4m3fn
+
+
+def quantized(seed, *shape, blocks):
+    """Float8 numbers, a scale for each block of this size, and what the two stand for."""
+    generator, (*stack, height, width) = torch.Generator().manual_seed(seed), shape
+    numbers = torch.randn(shape, generator=generator).to(device(), FLOAT8)
+    counts = (-(-height // blocks[0]), -(-width // blocks[1]))
+    scales = (4 ** torch.randn(*stack, *counts, generator=generator)).to(device())
+    spread = scales.repeat_interleave(blocks[0], -2).repeat_interleave(blocks[1], -1)[..., :height, :width]
+    return numbers, scales, numbers.double() * spread
+
+
+def operands(rank, rows, k, widths, in_blocks, stack=()):
+    x = quantized(rank, rows, k, blocks=(1, 128 if in_blocks else k))
+    blocks = (128, 128) if in_blocks else (1, k)
+    return x, [
+        [each.mT for each in quantized(9 + rank + at, *stack, n, k, blocks=blocks)] for at, n in enumerate(widths)
+    ]
+
+
+def _dense(rows, k, widths, in_blocks, options):
+    rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    everyones = [operands(peer, rows * size, k, widths, in_blocks) for peer in range(size)]
+    (x, x_scale, _), weights = everyones[rank]
+    numbers, scales, exact = zip(*weights, strict=True)
+    how = {"x_scale": x_scale[:rows], "weight_scale": scales, "options": options}
+    whole = torch.cat([each[0][2][:rows] for each in everyones])
+    for product, weight in zip(functional.all_gather_matmul(x[:rows], numbers, group, **how), exact, strict=True):
+        assert_close(product, whole @ weight, torch.bfloat16)
+    how.update(x_scale=x_scale, weight_scale=scales[0], out_dtype=torch.float32)
+    total = sum(each[0][2] @ each[1][0][2] for each in everyones)
+    assert_close(functional.matmul_reduce_scatter(x, numbers[0], group, **how), total.split(rows)[rank], torch.float16)
+    how["out_dtype"] = torch.bfloat16
+    assert_close(functional.matmul_all_reduce(x, numbers[0], group, **how), total, torch.bfloat16)
+
+
+def _experts(tokens, k, widths, in_blocks, options):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    routers, _, _ = drawn(Case((tokens,) * size, router="skewed"))
+    everyones = [operands(peer, tokens, k, widths[:1], in_blocks, (2,)) for peer in range(size)]
+    ((x, x_scale, _), ((weight, weight_scale, _),)), (_, choices, router_weights, _) = everyones[rank], routers[rank]
+    scales, stacks = (
+        {"x_scale": x_scale, "weight_scale": weight_scale},
+        torch.cat([each[1][0][2] for each in everyones]),
+    )
+    given = (choices, router_weights, weight, dist.group.WORLD)
+    hidden, routing = functional.dispatch_matmul(x, *given, **scales, options=options)
+    identity = torch.eye(widths[0], device=device()).expand(2, -1, -1).bfloat16()
+    expected = sum(
+        (everyones[rank][0][2][:, None] @ stacks[each])[:, 0] * weights[:, None]
+        for each, weights in zip(choices.T, router_weights.T, strict=True)
+    )
+    assert_close(functional.matmul_combine(hidden, identity, routing), expected, torch.bfloat16)
+
+    (rows, row_scale, exact), _ = operands(rank, len(hidden), k, [], in_blocks)
+    actual = functional.matmul_combine(rows, weight, routing, x_scale=row_scale, weight_scale=weight_scale)
+    expected = functional.matmul_combine(exact.float(), everyones[rank][1][0][2].float(), routing)
+    assert_close(actual, expected.double(), torch.bfloat16)
+
+
+def _all(function, shapes, kernels, fuse="always"):
+    """Returns how many plain collectives the calls make, once the ranks have agreed."""
+    options = {"kernels": kernels, "fuse": fuse}
+    function(2, 16, (16,), False, options)
+    return plain_calls(lambda: [function(*shape, options) for shape in shapes])
+
+
+SMALL = [(5, 272, (136, 24), True), (3, 48, (136,), True), (5, 48, (24, 8), False)]
+LARGE = [
+    (300, 4096, (1536, 256, 256), True),
+    (77, 1040, (520,), True),
+    (256, 2048, (1024, 128), False),
+    (1, 512, (128,), True),
+]
+
+
+@pytest.mark.parametrize("function", [_dense, _experts])
+@pytest.mark.parametrize("kernels", ["aten", pytest.param("triton", marks=pytest.mark.slow)])
+def test_scales_travel_with_their_rows(ranks, function, kernels):
+    assert ranks(2).run(_all, function, SMALL, kernels) == [0, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [_dense, _experts])
+@pytest.mark.parametrize("kernels", ["auto", "aten"])
+def test_gpus_multiply_with_scales(ranks, function, kernels):
+    assert all((count == 0) == (kernels == "auto") for count in ranks(3, "cuda").run(_all, function, LARGE, kernels))
+
+
+@pytest.mark.parametrize(
+    ("x_scale", "weight_scale", "text"),
+    [((4, 2), (1, 256), "weight_scale is"), ((4, 1), (2, 2), "weight_scale is"), ((4, 3), (2, 2), "x_scale is")],
+)
+def test_scales_for_blocks_come_in_pairs(fake_group, x_scale, weight_scale, text):
+    x, weight = torch.zeros(4, 256, dtype=FLOAT8), torch.zeros(256, 256, dtype=FLOAT8)
+    scales = {"x_scale": torch.ones(x_scale), "weight_scale": torch.ones(weight_scale)}
+    with pytest.raises(ValueError, match=text):
+        functional.all_gather_matmul(x, weight, dist.group.WORLD, **scales)
