@@ -52,7 +52,8 @@ def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
 @triton.jit
 def number_choices(given: tl.tuple, count: tl.int32, listed: tl.tensor, sizes: Sizes) -> None:
     """A program for each expert, and then one for each stretch of weights."""
-    (choices, weights), expert, entries = given, tl.program_id(0), listed + sizes.experts + 1
+    choices, weights = given
+    expert, entries = tl.program_id(0), listed + sizes.experts + 1
     if expert <= sizes.experts:
         total = 0
         for start in range(0, count, _SCANNED):
@@ -82,7 +83,8 @@ def place_choices(
     height: tl.constexpr,
 ) -> None:
     """The first program writes the blocks and the summary. Each other places a stretch of one rank's choices."""
-    (sources, row_weights, places, blocks, summary), (ranks, experts, choices) = tables, sizes
+    sources, row_weights, places, blocks, summary = tables
+    ranks, experts, choices = sizes
     expert, senders, local = tl.arange(0, span), tl.arange(0, MAX_RANKS), experts // ranks
     counts = tl.load(lists + senders[:, None] * pitch + expert, (senders < ranks)[:, None] & (expert < experts), 0)
     totals, owner = tl.sum(counts, 0), expert // local

@@ -75,7 +75,8 @@ def clear_rows(matrices: tl.tuple, ends: tl.tensor, last: tl.int32) -> None:
 
 @triton.jit
 def weigh_rows(matrices: tl.tuple, ends: tl.tensor, last: tl.int32, vectors: tl.tuple) -> None:
-    used, (row_weights, sources, products) = tl.load(ends + last), vectors
+    row_weights, sources, products = vectors
+    used = tl.load(ends + last)
     for row in range(tl.program_id(0) * _HEIGHT, used, tl.num_programs(0) * _HEIGHT):
         rows, total = row + tl.arange(0, _HEIGHT), tl.full((_HEIGHT, _WIDTH), 0.0, tl.float32)
         weights = tl.load(row_weights + rows, rows < used, 0.0)[:, None]
