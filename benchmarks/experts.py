@@ -113,6 +113,7 @@ class _Layer:
         clean = (tokens < count) | (tokens % count * self.x[0].nbytes >= self.list_bytes)
         all_clean = ((owners == 0) | (theirs * self.x[0].nbytes >= self.list_bytes)).view(count, top_k).all(1)
         if exact:
+            rig.skip_packets()
             product = self._in_turn(rig.exact_gather(self.x)[tokens], self.gate_up)
             own = self._in_turn(rows.swiglu([product.to(DTYPE)], self.ends, None), self.down)
             terms = own[theirs.where(owners == 0, 0)] * self.row_weights[theirs.where(owners == 0, 0), None]

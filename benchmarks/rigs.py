@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tpbackend.ops import replay
 from tpbackend.runtime import loopback, topology
 from tpbackend.runtime.groups import state_of
+from tpbackend.runtime.kernel_workspace import PacketWorkspace
 from tpbackend.runtime.sharing import gpu_sharing
 from tpbackend.runtime.workspace import Memory
 from tpbackend.triton_kernels.device.state import RECEIVED
@@ -169,6 +170,11 @@ class Loopback:
         if len(remote := out[received[0] if received else len(sent) // self.ranks :]):
             self.receive(remote)
         return out
+
+    def skip_packets(self) -> None:
+        """Let `slots` be those of the other kernels, if the last workspace to be made was for packets."""
+        workspaces = state_of(self.group, torch.device("cuda", 0)).workspaces
+        self.slots = [each for each in workspaces if not isinstance(each, PacketWorkspace)][-1].memory.buffers
 
     def in_slots(self, like: torch.Tensor) -> torch.Tensor:
         """`like`, and then what each peer's slot holds where this rank's would hold that."""

@@ -13,7 +13,10 @@ from .timing import Run
 def problem(rig: Rig, shape: Shape) -> Problem:
     rig.hold(DTYPE)
     (hidden,), (heads,), m, ranks = shape.depths, shape.widths, shape.tokens // rig.ranks, rig.ranks
-    settings, to_heads = settings_of(rig.group)._replace(path="auto"), shape.kind == "to heads"
+    settings, to_heads = (
+        settings_of(rig.group)._replace(path="auto" if m <= 16 else "overlapped"),
+        shape.kind == "to heads",
+    )
     k, n = (hidden, heads) if to_heads else (heads, hidden)
     x, weight = random(m, k), random(n, k).T * k**-0.5
     if to_heads:

@@ -97,10 +97,14 @@ def check(case, layer=whole_layer, kernels="auto", **how):
     leaves = [each.detach().requires_grad_() for each in (x, weights, *(s.split(case.local)[rank] for s in stacks))]
     if len(set(case.tokens)) > 1:
         how["max_tokens"] = max(case.tokens)
-    y = layer(leaves[0], choices, *leaves[1:], options={"kernels": kernels, "timeout_s": 100}, **how)
+    options = {"kernels": kernels, "timeout_s": 100}
+    y = layer(leaves[0], choices, *leaves[1:], options=options, **how)
     actual = [y.detach(), *torch.autograd.grad(y, leaves, grad)]
     for pair in zip(actual, expected, strict=True):
         assert_close(*pair, case.dtype)
+    if layer is not two_operators:  # where the matmul's epilogue may do the activation
+        with torch.no_grad():
+            assert_close(layer(x, choices, *leaves[1:], options=options, **how), expected[0], case.dtype)
     return actual
 
 

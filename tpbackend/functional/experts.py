@@ -166,5 +166,5 @@ def _swiglu_experts(
     if down.shape[0] != local:
         raise ValueError(f"down has {down.shape[0]} experts, and gate_up has {local}")
     layer = routed.route(target_of(group, options), operands, choices, router_weights, max_tokens, capacity)
-    hidden = routed.SwiGLU.apply(layer, *routed.dispatched(layer, operands, False))
+    hidden = routed.gated(layer, operands)
     return routed.combined(layer, operands._replace(x=hidden, weights=[down]), router_weights, False)

@@ -130,7 +130,9 @@ def _column_scales(operands: Operands) -> list[Tensor | None]:
 
 
 @as_kernel
-def _dispatch(layer: Layer, phase: str, operands: Operands, keep: bool, cleared: bool) -> list[Tensor]:
+def _dispatch(
+    layer: Layer, phase: str, operands: Operands, keep: bool, cleared: bool, gated: bool = False
+) -> list[Tensor]:
     x, weights, _, scaling = operands
     tokens, epilogue, scales = x.reshape(-1, x.shape[-1]), [], 0
     if scaling:
@@ -139,7 +141,7 @@ def _dispatch(layer: Layer, phase: str, operands: Operands, keep: bool, cleared:
             scales = scaling.rows.shape[-1]
             tokens = pack_scales(tokens, scaling.rows.reshape(-1, scales).expand(len(tokens), scales))
     dtype = scaling.dtype if scaling else x.dtype
-    return layer.call(DispatchMatmul, phase, weights, dtype, epilogue, tokens, scales, keep, cleared)
+    return layer.call(DispatchMatmul, phase, weights, dtype, epilogue, tokens, scales, keep, cleared, gated)
 
 
 @as_kernel
@@ -156,6 +158,14 @@ def dispatched(layer: Layer, operands: Operands, cleared: bool) -> list[Tensor]:
     if needs_derivative(tensors := (operands.x, *operands.weights)):
         return list(_Dispatched.apply((layer, operands, cleared), *tensors))
     return _dispatch(layer, "inference", operands, False, cleared)
+
+
+def gated(layer: Layer, operands: Operands) -> Tensor:
+    """The SwiGLU of the dispatched products. Unless a backward needs those, they are never stored."""
+    if needs_derivative((operands.x, *(weights := operands.weights))):
+        return _SwiGLU.apply(layer, *dispatched(layer, operands, False))
+    halves = weights if weights[1:] else list(weights[0].chunk(2, 2))
+    return _dispatch(layer, "inference", operands._replace(weights=halves), False, False, True)[0]
 
 
 def combined(layer: Layer, operands: Operands, router_weights: Tensor, cleared: bool) -> Tensor:
@@ -219,7 +229,7 @@ def _own_share(target: Target, values: Tensor) -> Tensor:
     return run(op, target, "")[0].flatten()
 
 
-class SwiGLU(torch.autograd.Function):
+class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Layer, *parts: Tensor) -> Tensor:
         ctx.save_for_backward(layer.ends, *parts)

@@ -141,6 +141,7 @@ class DispatchMatmul(_Routed):
     scales: int = 0  # that each token starts with, as `pack_scales` leaves them
     keep: bool = False  # the rows are the last result
     cleared: bool = False  # the products have zeros past the last expert's rows
+    gated: bool = False  # the two weights give one product, `silu(first) * second`
 
     @property
     def layer(self) -> experts.Layer:
@@ -156,16 +157,19 @@ class DispatchMatmul(_Routed):
     def _results(self, matrix: Tensor, products: Sequence[Tensor] = ()) -> Results:
         """Add the products that no kernel has computed."""
         results, (left, epilogues) = list(products), scaled_rows.unpacked(matrix, self.scales, self._epilogues())
-        for weight, epilogue in list(zip(self.weights, epilogues, strict=True))[len(products) :]:
+        stream, done = _stream_for(self.settings, matrix.device), 2 if self.gated and products else len(products)
+        for weight, epilogue in list(zip(self.weights, epilogues, strict=True))[done:]:
             results.append(multiply_ragged([(left, weight)], epilogue, self.ends, self._new_product(weight)))
+        if self.gated and results[1:]:
+            results = [rows.swiglu(results, self.ends, stream)]
         results = [each.contiguous() for each in results]
         for each in results if self.cleared else ():
-            rows.clear_unused(each, self.ends, _stream_for(self.settings, each.device))
+            rows.clear_unused(each, self.ends, stream)
         return results + [matrix] * self.keep
 
     def fake(self) -> Results:
         matrix = self.tokens.new_empty(self.capacity, self.tokens.shape[1])
-        return [*map(self._new_product, self.weights)] + [matrix] * self.keep
+        return [*map(self._new_product, self.weights[self.gated :])] + [matrix] * self.keep
 
     def message(self) -> Message:
         return Message("all_gather", (self.max_tokens, self.tokens.shape[1]), self.tokens.dtype, detail=self.detail)
@@ -193,7 +197,7 @@ class DispatchMatmul(_Routed):
             )
             return self._results(self._picked(everyones))
         weights = self.weights if transfer.path is Path.OVERLAPPED else []
-        given = (self.layer, tokens, self.tables[0], self.ragged, weights, self._epilogues(), self.scales)
+        given = (self.layer, tokens, self.tables[0], self.ragged, weights, self._epilogues(), self.scales, self.gated)
         return self._results(*transfer.launch(self.layer.to_dispatch(), experts.dispatch_matmul, *given))
 
 

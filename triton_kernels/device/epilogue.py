@@ -78,20 +78,37 @@ def read_vectors(
 
 @triton.jit
 def find_scales(
-    extras: Extras, group: tl.tensor, row: tl.tensor, column: tl.tensor, which: tl.tensor, total: tl.tensor
+    extras: Extras,
+    group: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    depth: tl.tensor,
+    which: tl.tensor,
+    total: tl.tensor,
 ) -> tl.tuple:
-    """Where the first block scales of half a panel are, and how far it is to the next."""
-    scales = _of_product(extras.blocks, which)
-    rows = tl.minimum(row + hopper.indices(total, 0), scales.height - 1).to(tl.int64)
-    columns = scales.columns + group * scales.group_stride + column // SCALE_BLOCK * scales.column_stride
-    return scales.rows + rows * scales.row_stride, scales.row_step, columns, scales.column_step
+    """Where the block scales of half a panel are at this depth, and how far it is to the next."""
+    scales, block = _of_product(extras.blocks, which), depth // SCALE_BLOCK
+    rows = tl.minimum(row + hopper.indices(total, 0), scales.height - 1).to(tl.int64) * scales.row_stride
+    columns = group * scales.group_stride + column // SCALE_BLOCK * scales.column_stride + block * scales.column_step
+    return scales.rows + rows + block * scales.row_step, scales.row_step, scales.columns + columns, scales.column_step
 
 
 @triton.jit
-def read_scales(found: tl.tuple, depth: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def next_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    """For the step that starts at `depth`. Any more arithmetic than this would hold up the tensor cores."""
     rows, row_step, columns, column_step = found
-    block = depth // SCALE_BLOCK
-    return tl.load(rows + block.to(tl.int64) * row_step), tl.load(columns + block * column_step)
+    blocks = ((depth & (SCALE_BLOCK - 1)) == 0).to(tl.int32)
+    return rows + blocks * row_step, row_step, columns + blocks * column_step, column_step
+
+
+@triton.jit
+def read_scales(found: tl.tuple, exist: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(found[0], exist), tl.load(found[2], exist)
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate / (1.0 + tl.exp(-gate)) * up
 
 
 @triton.jit

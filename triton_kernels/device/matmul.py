@@ -47,6 +47,7 @@ class Config:
     promoted: bool
     grouped: bool  # the right operands are stacks of matrices, and the results are described as windows of rows
     block_scaled: bool
+    gated: bool  # a tile has the same columns of two weights, and the one result is their SwiGLU
 
 
 class Sizes(NamedTuple):
@@ -133,6 +134,8 @@ def _load_step(
         panel = column * config.panels + index
         if config.sums_terms:
             b, _, _ = _pick(job.rights, step, job.sizes)
+        elif config.gated:
+            b, panel = job.rights[index], column
         else:
             b, _, panel = _pick(job.rights, panel, job.sizes)
         if config.right_transposed:
@@ -225,7 +228,7 @@ def _places(
     job: _Job, results: _Results, group: tl.tensor, row: tl.tensor, column: tl.tensor, config: tl.constexpr
 ) -> tl.tuple:
     """For each panel of a tile: its product, its first column there, and its scales and biases."""
-    panels: tl.constexpr = config.panels
+    panels: tl.constexpr = 1 if config.gated else config.panels
     places = ()
     for index in tl.static_range(panels):
         c, which, panel = _pick(results.products, column * panels + index, job.sizes)
@@ -308,14 +311,13 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
         total = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
         if config.block_scaled:
             _, which, panel = _pick(results.products, column, job.sizes)
-            found = epilogue.find_scales(results.extras, group, row, panel * config.m, which, total)
-            scales = epilogue.read_scales(found, start * config.k)
+            found = epilogue.find_scales(results.extras, group, row, panel * config.m, start * config.k, which, total)
+            scales = epilogue.read_scales(found, steps > 0)
         for index in range(steps):
             hopper.wait(ring.filled, stage, parity)
             a, b = _operands(ring, stage, half, config)
-            if config.block_scaled:  # the next step's scales arrive during this one
-                following = epilogue.read_scales(found, (start + tl.minimum(index + 1, steps - 1)) * config.k)
-                total, scales = hopper.multiply_scaled(a, b, total, scales[0], scales[1]), following
+            if config.block_scaled:
+                total = hopper.multiply_scaled(a, b, total, scales[0], scales[1])
             else:
                 total = hopper.multiply(a, b, total, config.promoted)
             hopper.await_reads(0)
@@ -324,10 +326,16 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
                 # The last tile's stores complete while the tensor cores have work.
                 if (index == tl.minimum(2, steps - 1)) & (last_block >= 0):
                     note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
+            if config.block_scaled:  # last, so that nothing waits for the loads until the next step has multiplied
+                found = epilogue.next_scales(found, (start + index + 1) * config.k)
+                scales = epilogue.read_scales(found, index + 1 < steps)
             used = stage
             stage, parity = _next_stage(stage, parity, config)
         panels = epilogue.cut(hopper.await_products(total), config.m)
         hopper.arrive(ring.emptied, used)
+        if config.gated:  # rounded first, to give the bits that a kernel of its own would
+            gate, up = ptx.round_to(panels[0], config.result), ptx.round_to(panels[1], config.result)
+            panels = (epilogue.swiglu(gate.to(tl.float32), up.to(tl.float32)),)
         hopper.wait(ring.filled, stage, parity)
         if len(results.scratch) == 0:
             _store(job, results, stage, panels, row, end, places, half, config)

@@ -32,11 +32,17 @@ def fusable(chip: Chip, dtype: torch.dtype, weights: Weights, epilogues: Sequenc
 
 
 def side_by_side(
-    chip: Chip, call: Call, left: torch.Tensor, weights: Weights, epilogues: Sequence[Epilogue], tile: tuning.Tile
+    chip: Chip,
+    call: Call,
+    left: torch.Tensor,
+    weights: Weights,
+    epilogues: Sequence[Epilogue],
+    tile: tuning.Tile,
+    gated: bool = False,
 ) -> Matmul:
-    """`left @ weight` for each weight, in new memory."""
+    """`left @ weight` for each weight, or their SwiGLU, in new memory."""
     (m, k), widths = left.shape, tuple([weight.shape[-1] for weight in weights])
-    products = [operands.empty_matrix(m, width, left, epilogues[0].dtype) for width in widths]
+    products = [operands.empty_matrix(m, width, left, epilogues[0].dtype) for width in widths[gated:]]
     _, shares, programs, _ = tuning.schedule(chip, tile, m, widths, k)
     if weights[0].dim() == 3:
         scratch = None
@@ -44,7 +50,7 @@ def side_by_side(
         scratch = left.new_empty(programs * tile.m * tile.n, dtype=torch.float32)
     else:  # a kernel that has no tile to share still takes a pointer, so that new sizes compile nothing
         scratch = call.slot.view(torch.float32)
-    return Matmul(tile, [left], weights, products, epilogues, scratch=scratch)
+    return Matmul(tile, [left], weights, products, epilogues[gated:], scratch=scratch, gated=gated)
 
 
 def plan(
@@ -58,10 +64,12 @@ def plan(
     epilogues: Sequence[Epilogue],
     ragged: Ragged | None = None,
     head: int = 0,
+    gated: bool = False,
 ) -> tuple[list[Step], list[torch.Tensor]]:
     """Pull the matrix's rows, beside the matmuls that a kernel takes. Returns their products too.
 
-    The first `head` elements of a row are not multiplied.
+    The first `head` elements of a row are not multiplied. If two weights are `gated` and the tile suits that, the one
+    product is their SwiGLU.
     """
     m, block, count = len(matrix), tuning.block_rows(chip), fusable(chip, matrix.dtype, weights, epilogues)
     groups, blocks, height = groups_of(chip, m, weights[0] if count else None, ragged)
@@ -78,7 +86,7 @@ def plan(
     if source.segment % step_bytes or epilogues[0].in_blocks:
         first_segment = 0
     order = in_sequence(blocks, first_block, tuning.gather_band(chip, tile, height // call.ranks, widths))
-    matmul = side_by_side(chip, call, left, weights, epilogues, tile)
+    matmul = side_by_side(chip, call, left, weights, epilogues, tile, gated and tile.panels == count == 2)
     matmul = matmul._replace(groups=groups, first_step=first_segment * source.segment // step_bytes, head=head)
     transport = rows.in_bulk(chip, way, source, sent, matrix, groups, order, first_segment)
     return [matmul.beside(chip, call, transport)], list(matmul.results)

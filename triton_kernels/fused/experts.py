@@ -49,12 +49,13 @@ def dispatch_matmul(
     weights: arrivals.Weights,
     epilogues: Sequence[Epilogue],
     scales: int,
+    gated: bool,
 ) -> arrivals.Results:
     """The rows of this rank's experts, and their products with as many of the first weights as a kernel takes."""
     matrix, sent = tokens.new_empty(layer.capacity, layer.width), operands.packed(tokens)
     left, epilogues = scaled_rows.unpacked(matrix, scales, epilogues)
     source = rows.Source(layer.ranks, layer.max_tokens, layer.top_k, layer.row_bytes, sources.data_ptr())
-    given = (source, sent, matrix, weights, epilogues, ragged, layer.width - left.shape[1])
+    given = (source, sent, matrix, weights, epilogues, ragged, layer.width - left.shape[1], gated)
     steps, products = arrivals.plan(chip_of(tokens.device), call, rows.ROUTED, *given)
     run_call(call, steps)
     return matrix, products

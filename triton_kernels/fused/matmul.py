@@ -51,6 +51,7 @@ class Matmul(NamedTuple):
     sums_terms: bool = False  # the one result is `sum(lefts[i] @ weights[i])`, in one accumulator
     contracts_rows: bool = False  # `results[i] = lefts[0].T @ weights[i]`
     result_transposed: bool = False
+    gated: bool = False  # the one result is the SwiGLU of two weights' products, in tiles of two panels
     groups: Groups = Groups(0)  # of weights that are stacks of matrices
     first_step: int = 0
     head: int = 0  # elements that the transport brings before each row of `lefts[0]`
@@ -95,7 +96,7 @@ class Matmul(NamedTuple):
 
         dtypes = [TRITON_DTYPES[matrix.dtype] for matrix in (left, weight, result)]
         layout = (self.sums_terms, self.contracts_rows, right_transposed, self.result_transposed)
-        forms = (operands.is_promoted(left.dtype, self.epilogues[0]), grouped, bool(extras.blocks))
+        forms = (operands.is_promoted(left.dtype, self.epilogues[0]), grouped, bool(extras.blocks), self.gated)
         config = Config(tile.m, tile.panels, tile.k, tile.stages, chunk, *dtypes, *layout, *forms)  # type: ignore[call-arg,arg-type]
         variant = (len(rights), kept is None, self.scratch is None, *operands.dtypes_in(extras))
 

@@ -130,6 +130,11 @@ def gather_band(chip: Chip, tile: Tile, inner: int, widths: Widths) -> int:
     return wave if sum(widths) < 2 * _PRODUCTS_ON_NVLINK else max(wave, min(inner, BAND_ROWS // 2) // tile.m)
 
 
+def arrival_band(band: int, ragged: bool) -> int:
+    """The transport's band, for a matmul's. Ragged blocks lie across the transport's, and a tile awaits both bands."""
+    return max(band // 2, 1) if ragged else band
+
+
 def columns_abreast(tile: Tile, n: int) -> int:
     """How many columns of tiles a sweep over all rows takes.
 

@@ -18,7 +18,7 @@ from ..device.state import MAX_RANKS
 from ..launch import Build, Launch, ceil_div, chip_of, steps, tuning
 
 MOST_EXPERTS = 1024  # that the kernels take
-_SCANNED, _PLACED = tl.constexpr(4096), tl.constexpr(1024)  # choices at a time
+_NUMBERED, _COUNTED, _PLACED = tl.constexpr(128), tl.constexpr(4096), tl.constexpr(1024)  # choices at a time
 
 
 class Sizes(NamedTuple):
@@ -50,26 +50,30 @@ def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
 
 
 @triton.jit
-def number_choices(given: tl.tuple, count: tl.int32, listed: tl.tensor, sizes: Sizes) -> None:
-    """A program for each expert, and then one for each stretch of weights."""
+def _bins(choices: tl.tensor, at: tl.tensor, stop: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """Each choice's expert. The next bin is for those that name none, and the one after it for places past `stop`."""
+    chosen = tl.load(choices + at, at < stop, 0)
+    return tl.where(at < stop, tl.where((chosen >= 0) & (chosen < experts), chosen.to(tl.int32), experts), experts + 1)
+
+
+@triton.jit
+def number_choices(given: tl.tuple, count: tl.int32, listed: tl.tensor, sizes: Sizes, span: tl.constexpr) -> None:
+    """Each program takes a stretch of choices. It counts the earlier ones itself, and so waits for no other."""
     choices, weights = given
-    expert, entries = tl.program_id(0), listed + sizes.experts + 1
-    if expert <= sizes.experts:
-        total = 0
-        for start in range(0, count, _SCANNED):
-            at = start + tl.arange(0, _SCANNED)
-            chosen = tl.load(choices + at, at < count, 0)
-            is_named = (chosen >= 0) & (chosen < sizes.experts)
-            is_own = (tl.where(is_named, chosen, sizes.experts) == expert) & (at < count)
-            numbers = total + tl.cumsum(is_own.to(tl.int32), 0) - 1
-            tl.store(entries + at, tl.where(is_named, numbers * sizes.experts + expert, -1), is_own)
-            total += tl.sum(is_own.to(tl.int32))
-        tl.store(listed + expert, total)
-    else:
-        at = (expert - sizes.experts - 1) * _SCANNED + tl.arange(0, _SCANNED)
-        bits = tl.load(weights + at, at < count, 0.0).to(tl.float32).to(tl.int32, bitcast=True)
-        tl.store(entries + sizes.choices + at, bits, at < sizes.choices)
-        tl.store(entries + at, -1, (at >= count) & (at < sizes.choices))
+    first, within, bins = tl.program_id(0) * _NUMBERED, tl.arange(0, _NUMBERED), tl.arange(0, span)
+    at, earlier, totals = first + within, tl.minimum(first, count), tl.full((span,), 0, tl.int32)
+    chosen, weight = _bins(choices, at, count, sizes.experts), tl.load(weights + at, at < count, 0.0)
+    for start in range(0, earlier, _COUNTED):
+        totals += tl.histogram(_bins(choices, start + tl.arange(0, _COUNTED), earlier, sizes.experts), span)
+    is_earlier = (chosen[:, None] == chosen[None, :]) & (within[:, None] < within[None, :])
+    numbers, entries = (
+        tl.gather(totals, chosen, 0) + tl.sum(is_earlier.to(tl.int32), 0),
+        listed + sizes.experts + 1 + at,
+    )
+    tl.store(entries, tl.where(chosen < sizes.experts, numbers * sizes.experts + chosen, -1), at < sizes.choices)
+    tl.store(entries + sizes.choices, weight.to(tl.float32).to(tl.int32, bitcast=True), at < sizes.choices)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(listed + bins, totals + tl.histogram(chosen, span), bins <= sizes.experts)
 
 
 @triton.jit
@@ -119,16 +123,20 @@ def place_choices(
         tl.store(places + at, row * ranks + chosen // local, (listed >= 0) & (sender == rank))
 
 
+def _span(count: int) -> int:
+    return 1 << max(count - 1, 31).bit_length()
+
+
 def numbering(choices: Tensor, weights: Tensor, listed: Tensor, sizes: Sizes) -> Launch:
-    programs = sizes.experts + 1 + ceil_div(sizes.choices, _SCANNED.value)
+    programs, span = ceil_div(sizes.choices, _NUMBERED.value), _span(sizes.experts + 2)
     arguments = ((choices, weights), choices.numel(), listed, sizes)
-    return Launch(number_choices, programs, arguments, (), Build(8), (choices.dtype, weights.dtype))
+    return Launch(number_choices, programs, arguments, (span,), Build(16), (choices.dtype, weights.dtype))
 
 
 def placing(lists: Tensor, tables: Tables, rank: int, sizes: Sizes, height: int) -> Launch:
     programs, span = (
         1 + sizes.ranks * ceil_div(sizes.choices, _PLACED.value),
-        max(triton.next_power_of_2(sizes.experts), 32),
+        _span(sizes.experts),
     )
     return Launch(
         place_choices, programs, (lists, lists.stride(0), tuple(tables), rank, sizes), (span, height), Build(4)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..device import ptx
+from ..device import epilogue, ptx
 from ..launch import Aligned, Build, Launch, ceil_div, chip_of, operands, steps
 
 _HEIGHT, _WIDTH = tl.constexpr(4), tl.constexpr(256)  # of a tile
@@ -46,8 +46,7 @@ def _write(matrix: Aligned, tile: tl.tuple, values: tl.tensor) -> None:
 
 @triton.jit
 def _gate(matrices: tl.tuple, tile: tl.tuple) -> None:
-    gate, up = _read(matrices[0], tile), _read(matrices[1], tile)
-    _write(matrices[2], tile, gate / (1.0 + tl.exp(-gate)) * up)
+    _write(matrices[2], tile, epilogue.swiglu(_read(matrices[0], tile), _read(matrices[1], tile)))
 
 
 @triton.jit

@@ -45,6 +45,7 @@ class Params(NamedTuple):
     per_segment: tl.int32  # pieces
     across: tl.int32  # pieces along a row
     part_shift: tl.int32  # `1 << part_shift` of those make a part
+    band: tl.int32  # blocks in one sweep along the rows
     groups: Groups
     order: Order  # of the matmul's blocks
 
@@ -55,7 +56,7 @@ def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -
     height: tl.constexpr = hooks.block // hooks.lanes
     m, order, size = tiles.counted(params.groups, 1, params.m), params.order, params.source.segment
     strips = tl.maximum(tl.cdiv(m, hooks.lanes), 1)
-    strip, across = tiles.swept(tl.maximum(index, 0), strips, params.across, order.lead * height, order.band * height)
+    strip, across = tiles.swept(tl.maximum(index, 0), strips, params.across, params.band * height, params.band * height)
     strip = (strip + order.first * height) % strips
     segment = (params.first_segment + across // params.per_segment) % params.segments
     row, start = strip * hooks.lanes + ptx.lane(), across % params.per_segment * hooks.width
@@ -130,7 +131,15 @@ def in_bulk(
     block, (lanes, width), m = tuning.block_rows(chip), tuning.shard_buffer(chip), len(matrix)
     segments, per_segment = source.inner * source.ranks if way is BY_COLUMNS else 1, ceil_div(source.segment, width)
     across, sent_bytes = segments * per_segment, len(sent) * source.segment
-    sizes = (m, segments, first_segment, per_segment, across, shards.part_shift(across))
+    sizes = (
+        m,
+        segments,
+        first_segment,
+        per_segment,
+        across,
+        shards.part_shift(across),
+        tuning.arrival_band(order.band, bool(groups.table)),
+    )
     params = Params(source, sent.data_ptr(), sent_bytes, matrix.data_ptr(), *sizes, groups, order)
     functions = {"prepare": _stage, "await_rows": _await_rows, "move": _pull, "first": _ROWS, "find": way}
     hooks = Hooks(f"pull{way.__name__}", chip.hopper, block=block, lanes=lanes, width=width, **functions)
