@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tpbackend.cost import rates
 from tpbackend.ops import replay
 from tpbackend.runtime import loopback, topology
 from tpbackend.runtime.groups import state_of
@@ -58,6 +59,14 @@ def _shrink() -> Callable[[], torch.cuda.Stream]:
     return part.new_stream
 
 
+def _scaled_rates() -> str:
+    """NVLink's, for the cost model of a GPU with an eighth of the SMs and of the link. An SM reads 55 GB/s at most."""
+    whole, count = rates.NVLINK, SCALE_MULTIPROCESSORS
+    lines = tuple((us, rate / SCALE, large_us, large / SCALE) for us, rate, large_us, large in whole.lines)
+    teraflops = whole.teraflops * count / whole.multiprocessors
+    return str(whole._replace(multiprocessors=count, teraflops=teraflops, memory=55.0 * count, lines=lines))
+
+
 class Loopback:
     """Rank 0 of a group whose peers are buffers of random numbers: in this GPU on solo, and else across PCIe."""
 
@@ -68,7 +77,7 @@ class Loopback:
         topology.has_fast_links = lambda: self.fast_link
         self.new_stream = _shrink() if name == "scale" else torch.cuda.Stream
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-        self.dtype, self.moved_bytes = DTYPE, 0
+        self.dtype, self.moved_bytes, self.profile = DTYPE, 0, _scaled_rates() if name == "scale" else None
         self.join(dist.new_group())
         symmetric_memory.get_symm_mem_workspace = self._async_tp_workspace
 
@@ -222,7 +231,7 @@ class Loopback:
 class Real:
     """The ranks that torchrun started, with NCCL."""
 
-    name, fast_link = "real", True
+    name, fast_link, profile = "real", True, None
 
     def __init__(self) -> None:
         self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

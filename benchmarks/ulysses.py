@@ -14,7 +14,7 @@ def problem(rig: Rig, shape: Shape) -> Problem:
     rig.hold(DTYPE)
     (hidden,), (heads,), m, ranks = shape.depths, shape.widths, shape.tokens // rig.ranks, rig.ranks
     settings, to_heads = (
-        settings_of(rig.group)._replace(path="auto" if m <= 16 else "overlapped"),
+        settings_of(rig.group)._replace(path="auto", profile=rig.profile),
         shape.kind == "to heads",
     )
     k, n = (hidden, heads) if to_heads else (heads, hidden)

@@ -77,7 +77,7 @@ def _all(function, shapes, kernels, fuse="always"):
     return plain_calls(lambda: [function(*shape, options) for shape in shapes])
 
 
-SMALL = [(5, 272, (136, 24), True), (3, 48, (136,), True), (5, 48, (24, 8), False)]
+SMALL = [(5, 656, (136, 24), True), (3, 48, (136,), True), (5, 48, (24, 8), False)]
 LARGE = [
     (300, 4096, (1536, 256, 256), True),
     (77, 1040, (520,), True),

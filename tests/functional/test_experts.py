@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu, silu
 from torch.utils.checkpoint import checkpoint
@@ -154,7 +154,7 @@ ROUTINGS = st.builds(
 
 @pytest.mark.parametrize(("kernels", "examples"), [("aten", 25), pytest.param("triton", 4, marks=pytest.mark.slow)])
 def test_random_routings(ranks, kernels, examples):
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])
     @given(ROUTINGS, st.sampled_from([whole_layer, two_operators]), st.sampled_from([None, "exact"]))
     def holds(case, layer, capacity):
         ranks(3).run(_with_capacity, case, layer, kernels, capacity)

@@ -86,24 +86,39 @@ def find_scales(
     which: tl.tensor,
     total: tl.tensor,
 ) -> tl.tuple:
-    """Where the block scales of half a panel are at this depth, and how far it is to the next."""
-    scales, block = _of_product(extras.blocks, which), depth // SCALE_BLOCK
+    """Where the block scales of half a panel start, how far it is from one to the next, and how many there are."""
+    scales = _of_product(extras.blocks, which)
     rows = tl.minimum(row + hopper.indices(total, 0), scales.height - 1).to(tl.int64) * scales.row_stride
-    columns = group * scales.group_stride + column // SCALE_BLOCK * scales.column_stride + block * scales.column_step
-    return scales.rows + rows + block * scales.row_step, scales.row_step, scales.columns + columns, scales.column_step
+    columns = scales.columns + group * scales.group_stride + column // SCALE_BLOCK * scales.column_stride
+    return scales.rows + rows, scales.row_step, columns, scales.column_step, tl.cdiv(depth, SCALE_BLOCK)
 
 
 @triton.jit
-def next_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
-    """For the step that starts at `depth`. Any more arithmetic than this would hold up the tensor cores."""
-    rows, row_step, columns, column_step = found
-    blocks = ((depth & (SCALE_BLOCK - 1)) == 0).to(tl.int32)
-    return rows + blocks * row_step, row_step, columns + blocks * column_step, column_step
+def _four_scales(found: tl.tuple, first: tl.tensor) -> tl.tuple:
+    rows, row_step, columns, column_step, count = found
+    return hopper.load_four(rows, row_step, first, count), hopper.load_four(columns, column_step, first, count)
 
 
 @triton.jit
-def read_scales(found: tl.tuple, exist: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.load(found[0], exist), tl.load(found[2], exist)
+def first_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    """A block's number, four blocks' scales from it on, and the next four's. A load takes longer than a step."""
+    first = depth // SCALE_BLOCK
+    return first, _four_scales(found, first), _four_scales(found, first + 4)
+
+
+@triton.jit
+def scales_at(scales: tl.tuple, found: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    first, current, following = scales
+    if depth >= (first + 4) * SCALE_BLOCK:
+        first, current, following = first + 4, following, _four_scales(found, first + 8)
+    return first, current, following
+
+
+@triton.jit
+def factors(scales: tl.tuple, depth: tl.tensor) -> tl.tensor:
+    """For each row of the step that starts at `depth`."""
+    nth = depth // SCALE_BLOCK - scales[0]
+    return hopper.one_of_four(scales[1][0], nth) * hopper.one_of_four(scales[1][1], nth)
 
 
 @triton.jit

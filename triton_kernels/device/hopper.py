@@ -134,9 +134,21 @@ def multiply(a: Memory, b: Memory, total: tl.tensor, promoted: tl.constexpr) -> 
 
 
 @triton.jit
-def multiply_scaled(a: Memory, b: Memory, total: tl.tensor, row_scales: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """A promoted step whose product is scaled."""
-    return total + cores.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False) * (row_scales * scale)[:, None]
+def multiply_scaled(a: Memory, b: Memory, total: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """A promoted step, with a factor for each row of its product."""
+    return total + cores.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False) * factors[:, None]
+
+
+@triton.jit
+def load_four(starts: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Four entries of each vector of `count`. The four lanes that share an accumulator's row take one each."""
+    return tl.load(starts + tl.minimum(first + ptx.lane() % 4, count - 1) * stride)
+
+
+@triton.jit
+def one_of_four(entries: tl.tensor, nth: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1c1f, -1;"  # within groups of four lanes
+    return ptx.asm(code, "=f,f,r", (entries, nth), tl.float32)
 
 
 @triton.jit

@@ -311,13 +311,14 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
         total = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
         if config.block_scaled:
             _, which, panel = _pick(results.products, column, job.sizes)
-            found = epilogue.find_scales(results.extras, group, row, panel * config.m, start * config.k, which, total)
-            scales = epilogue.read_scales(found, steps > 0)
+            depth = job.sizes.steps * config.k
+            found = epilogue.find_scales(results.extras, group, row, panel * config.m, depth, which, total)
+            scales = epilogue.first_scales(found, start * config.k)
         for index in range(steps):
             hopper.wait(ring.filled, stage, parity)
             a, b = _operands(ring, stage, half, config)
             if config.block_scaled:
-                total = hopper.multiply_scaled(a, b, total, scales[0], scales[1])
+                total = hopper.multiply_scaled(a, b, total, epilogue.factors(scales, (start + index) * config.k))
             else:
                 total = hopper.multiply(a, b, total, config.promoted)
             hopper.await_reads(0)
@@ -326,9 +327,8 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
                 # The last tile's stores complete while the tensor cores have work.
                 if (index == tl.minimum(2, steps - 1)) & (last_block >= 0):
                     note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
-            if config.block_scaled:  # last, so that nothing waits for the loads until the next step has multiplied
-                found = epilogue.next_scales(found, (start + index + 1) * config.k)
-                scales = epilogue.read_scales(found, index + 1 < steps)
+            if config.block_scaled:
+                scales = epilogue.scales_at(scales, found, (start + index + 1) * config.k)
             used = stage
             stage, parity = _next_stage(stage, parity, config)
         panels = epilogue.cut(hopper.await_products(total), config.m)

@@ -73,6 +73,12 @@ def shard_buffer(chip: Chip) -> tuple[int, int]:
     return (rows // 4, 2 * width) if chip.hopper else (rows, width)
 
 
+def row_buffer(chip: Chip) -> tuple[int, int]:
+    """An all-to-all's has as long rows, and the full size, since its warps take longer to locate a piece."""
+    rows, width = buffer(chip)
+    return (rows // 2, 2 * width) if chip.hopper else (rows, width)
+
+
 def _count(tile: Tile, rows: int, widths: Widths) -> int:
     return ceil_div(rows, tile.m) * tile.columns(widths)
 
@@ -128,11 +134,6 @@ def gather_band(chip: Chip, tile: Tile, inner: int, widths: Widths) -> int:
     """
     wave = max(chip.multiprocessors // tile.columns(widths), 1)
     return wave if sum(widths) < 2 * _PRODUCTS_ON_NVLINK else max(wave, min(inner, BAND_ROWS // 2) // tile.m)
-
-
-def arrival_band(band: int, ragged: bool) -> int:
-    """The transport's band, for a matmul's. Ragged blocks lie across the transport's, and a tile awaits both bands."""
-    return max(band // 2, 1) if ragged else band
 
 
 def columns_abreast(tile: Tile, n: int) -> int:

@@ -18,7 +18,7 @@ from ..device.state import MAX_RANKS
 from ..launch import Build, Launch, ceil_div, chip_of, steps, tuning
 
 MOST_EXPERTS = 1024  # that the kernels take
-_NUMBERED, _COUNTED, _PLACED = tl.constexpr(128), tl.constexpr(4096), tl.constexpr(1024)  # choices at a time
+_NUMBERED, _COUNTED, _PLACED = tl.constexpr(128), tl.constexpr(8192), tl.constexpr(1024)  # entries at a time
 
 
 class Sizes(NamedTuple):
@@ -50,29 +50,41 @@ def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
 
 
 @triton.jit
-def _bins(choices: tl.tensor, at: tl.tensor, stop: tl.tensor, experts: tl.tensor) -> tl.tensor:
-    """Each choice's expert. The next bin is for those that name none, and the one after it for places past `stop`."""
-    chosen = tl.load(choices + at, at < stop, 0)
-    return tl.where(at < stop, tl.where((chosen >= 0) & (chosen < experts), chosen.to(tl.int32), experts), experts + 1)
+def _bins(choices: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """The experts of a program's choices. The next bin is for those that name none, and the last for spare lanes."""
+    at = tl.program_id(0) * _NUMBERED + tl.arange(0, _NUMBERED)
+    chosen = tl.load(choices + at, at < count, 0)
+    return tl.where(at < count, tl.where((chosen >= 0) & (chosen < experts), chosen.to(tl.int32), experts), experts + 1)
 
 
 @triton.jit
-def number_choices(given: tl.tuple, count: tl.int32, listed: tl.tensor, sizes: Sizes, span: tl.constexpr) -> None:
-    """Each program takes a stretch of choices. It counts the earlier ones itself, and so waits for no other."""
-    choices, weights = given
-    first, within, bins = tl.program_id(0) * _NUMBERED, tl.arange(0, _NUMBERED), tl.arange(0, span)
-    at, earlier, totals = first + within, tl.minimum(first, count), tl.full((span,), 0, tl.int32)
-    chosen, weight = _bins(choices, at, count, sizes.experts), tl.load(weights + at, at < count, 0.0)
-    for start in range(0, earlier, _COUNTED):
-        totals += tl.histogram(_bins(choices, start + tl.arange(0, _COUNTED), earlier, sizes.experts), span)
-    is_earlier = (chosen[:, None] == chosen[None, :]) & (within[:, None] < within[None, :])
+def count_choices(given: tl.tuple, count: tl.int32, counts: tl.tensor, sizes: Sizes, span: tl.constexpr) -> None:
+    """A histogram of each stretch of choices."""
+    tl.store(
+        counts + tl.program_id(0) * span + tl.arange(0, span), tl.histogram(_bins(given[0], count, sizes.experts), span)
+    )
+
+
+@triton.jit
+def number_choices(
+    given: tl.tuple, count: tl.int32, counts: tl.tensor, sizes: Sizes, listed: tl.tensor, span: tl.constexpr
+) -> None:
+    """Each program takes a stretch of choices, and adds up the histograms of those before it."""
+    height: tl.constexpr = _COUNTED // span
+    stretch, within, bins = tl.program_id(0), tl.arange(0, _NUMBERED), tl.arange(0, span)
+    at, earlier = stretch * _NUMBERED + within, tl.full((height, span), 0, tl.int32)
+    chosen, weight = _bins(given[0], count, sizes.experts), tl.load(given[1] + at, at < count, 0.0)
+    for start in range(0, stretch, height):
+        others = start + tl.arange(0, height)[:, None]
+        earlier += tl.load(counts + others * span + bins, others < stretch, 0)
+    totals, is_earlier = tl.sum(earlier, 0), (chosen[:, None] == chosen[None, :]) & (within[:, None] < within[None, :])
     numbers, entries = (
         tl.gather(totals, chosen, 0) + tl.sum(is_earlier.to(tl.int32), 0),
         listed + sizes.experts + 1 + at,
     )
     tl.store(entries, tl.where(chosen < sizes.experts, numbers * sizes.experts + chosen, -1), at < sizes.choices)
     tl.store(entries + sizes.choices, weight.to(tl.float32).to(tl.int32, bitcast=True), at < sizes.choices)
-    if tl.program_id(0) == tl.num_programs(0) - 1:
+    if stretch == tl.num_programs(0) - 1:
         tl.store(listed + bins, totals + tl.histogram(chosen, span), bins <= sizes.experts)
 
 
@@ -127,10 +139,12 @@ def _span(count: int) -> int:
     return 1 << max(count - 1, 31).bit_length()
 
 
-def numbering(choices: Tensor, weights: Tensor, listed: Tensor, sizes: Sizes) -> Launch:
-    programs, span = ceil_div(sizes.choices, _NUMBERED.value), _span(sizes.experts + 2)
-    arguments = ((choices, weights), choices.numel(), listed, sizes)
-    return Launch(number_choices, programs, arguments, (span,), Build(16), (choices.dtype, weights.dtype))
+def numbering(choices: Tensor, weights: Tensor, listed: Tensor, sizes: Sizes) -> list[Launch]:
+    stretches, span = ceil_div(sizes.choices, _NUMBERED.value), _span(sizes.experts + 2)
+    arguments = ((choices, weights), choices.numel(), listed.new_empty(stretches, span), sizes)
+    counting = Launch(count_choices, stretches - 1, arguments, (span,), Build(4), (choices.dtype, weights.dtype))
+    last = counting._replace(kernel=number_choices, programs=stretches, arguments=(*arguments, listed), build=Build(8))
+    return [counting, last] if stretches > 1 else [last]
 
 
 def placing(lists: Tensor, tables: Tables, rank: int, sizes: Sizes, height: int) -> Launch:
@@ -147,7 +161,7 @@ def list_choices(choices: Tensor, weights: Tensor, sizes: Sizes, stream: int | N
     """With no `stream`, in plain PyTorch."""
     if stream is not None:
         listed = choices.new_empty(sizes.words, dtype=torch.int32)
-        steps.run([numbering(choices.contiguous(), weights.contiguous(), listed, sizes)], listed.device, stream)
+        steps.run(numbering(choices.contiguous(), weights.contiguous(), listed, sizes), listed.device, stream)
         return listed
     (_, experts, most), chosen = sizes, choices.flatten().long()
     chosen = chosen.where((chosen >= 0) & (chosen < experts), experts)

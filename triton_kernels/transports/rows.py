@@ -45,24 +45,24 @@ class Params(NamedTuple):
     per_segment: tl.int32  # pieces
     across: tl.int32  # pieces along a row
     part_shift: tl.int32  # `1 << part_shift` of those make a part
-    band: tl.int32  # blocks in one sweep along the rows
     groups: Groups
     order: Order  # of the matmul's blocks
 
 
 @triton.jit
-def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -> Piece:
+def _locate(warp: Warp, counted: tl.tuple, index: tl.tensor, hooks: tl.constexpr) -> Piece:
     """`hooks.find` gives the rank that has a row's segment, and its number in that rank's slot."""
     height: tl.constexpr = hooks.block // hooks.lanes
-    m, order, size = tiles.counted(params.groups, 1, params.m), params.order, params.source.segment
+    params, m = counted
+    order, size = params.order, params.source.segment
     strips = tl.maximum(tl.cdiv(m, hooks.lanes), 1)
-    strip, across = tiles.swept(tl.maximum(index, 0), strips, params.across, params.band * height, params.band * height)
+    strip, across = tiles.swept(tl.maximum(index, 0), strips, params.across, order.lead * height, order.band * height)
     strip = (strip + order.first * height) % strips
     segment = (params.first_segment + across // params.per_segment) % params.segments
     row, start = strip * hooks.lanes + ptx.lane(), across % params.per_segment * hooks.width
     used = (ptx.lane() < hooks.lanes) & (row < m)
     peer, number = hooks.find(params.source, warp.call.rank, tl.where(used, row, 0), segment)
-    source = flags.slot_of(warp, peer) + number * size + start
+    source = flags.slot_of(warp, tl.where(used, peer, 0)) + number * size + start
     target = params.matrix + (row.to(tl.int64) * params.segments + segment) * size + start
     part = strip // height * PARTS + (across >> params.part_shift)
     return Piece(source, target, used, peer != warp.call.rank, tl.minimum(size - start, hooks.width), index, part)
@@ -95,8 +95,10 @@ def _stage(warp: Warp, params: Params, hooks: tl.constexpr) -> None:
 @triton.jit
 def _pull(warp: Warp, params: Params, buffer: tl.tensor, mover: tl.tensor, hooks: tl.constexpr) -> None:
     way: tl.constexpr = hooks.first
-    pieces = tl.cdiv(tiles.counted(params.groups, 1, params.m), hooks.lanes) * params.across
-    bulk.pull(warp, params, buffer, bulk.set_up(buffer, hooks), pieces, way, hooks)
+    m = tiles.counted(params.groups, 1, params.m)
+    bulk.pull(
+        warp, (params, m), buffer, bulk.set_up(buffer, hooks), tl.cdiv(m, hooks.lanes) * params.across, way, hooks
+    )
 
 
 @triton.jit
@@ -128,18 +130,10 @@ def in_bulk(
     order: Order,
     first_segment: int = 0,
 ) -> Transport:
-    block, (lanes, width), m = tuning.block_rows(chip), tuning.shard_buffer(chip), len(matrix)
+    block, (lanes, width), m = tuning.block_rows(chip), tuning.row_buffer(chip), len(matrix)
     segments, per_segment = source.inner * source.ranks if way is BY_COLUMNS else 1, ceil_div(source.segment, width)
     across, sent_bytes = segments * per_segment, len(sent) * source.segment
-    sizes = (
-        m,
-        segments,
-        first_segment,
-        per_segment,
-        across,
-        shards.part_shift(across),
-        tuning.arrival_band(order.band, bool(groups.table)),
-    )
+    sizes = (m, segments, first_segment, per_segment, across, shards.part_shift(across))
     params = Params(source, sent.data_ptr(), sent_bytes, matrix.data_ptr(), *sizes, groups, order)
     functions = {"prepare": _stage, "await_rows": _await_rows, "move": _pull, "first": _ROWS, "find": way}
     hooks = Hooks(f"pull{way.__name__}", chip.hopper, block=block, lanes=lanes, width=width, **functions)

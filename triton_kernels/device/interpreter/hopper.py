@@ -136,9 +136,17 @@ def multiply(a: Block, b: Block, total: tl.tensor, promoted: bool) -> tl.tensor:
     return total
 
 
-def multiply_scaled(a: Block, b: Block, total: tl.tensor, row_scales: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def multiply_scaled(a: Block, b: Block, total: tl.tensor, factors: tl.tensor) -> tl.tensor:
     product = widened(a.read(), a.dtype) @ widened(b.read(), b.dtype)
-    return tensor(array(total) + product * (array(row_scales) * array(scale))[:, None], tl.float32)
+    return tensor(array(total) + product * array(factors)[:, None], tl.float32)
+
+
+def load_four(starts: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tuple(tl.load(starts + min(number(first) + nth, number(count) - 1) * stride) for nth in range(4))
+
+
+def one_of_four(entries: tuple[tl.tensor, ...], nth: tl.tensor) -> tl.tensor:
+    return entries[number(nth)]
 
 
 def await_products(total: tl.tensor) -> tl.tensor:
