@@ -14,7 +14,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module, parallel
 
 from .functional import dense
-from .functional.running import ORDINARY
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 
@@ -32,11 +31,8 @@ def _finished(layouts: Layouts, use_local_output: bool, module: nn.Module, outpu
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
-    """A forward of the module's own, or a weight of a subclass, may do more than multiply."""
-    has_own_forward = type(module).forward is not nn.Linear.forward or "forward" in vars(module)
-    if has_own_forward or not isinstance(module, nn.Linear):
-        return False
-    return type(module.weight) in ORDINARY or not hasattr(module.weight, "__tensor_flatten__")
+    """A forward of the module's own may do more than multiply."""
+    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward and "forward" not in vars(module)
 
 
 def _sharded_dim(placement: Placement, x: Tensor) -> int | None:
@@ -59,15 +55,33 @@ def _distributed(local: Tensor, mesh: DeviceMesh, placement: Placement, shape: t
     return DTensor.from_local(local, mesh, (placement,), run_check=False, shape=torch.Size(shape), stride=stride)
 
 
-def _replace_forward(style: Any, module: nn.Module, mesh: DeviceMesh, fused: Callable[..., Tensor | None]) -> nn.Module:
-    """`fused` takes the module and its input, and returns None for a layout that it does not cover."""
+class _UnevenColumns(torch.autograd.Function):
+    """`to_local` gives the gradient the strides of even shards, and torch 2.11 then replicates it to change them."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: DTensor) -> Tensor:
+        ctx.whole = weight.device_mesh, weight.placements[0], tuple(weight.shape)
+        return weight.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> DTensor:
+        return _distributed(grad.contiguous(), *ctx.whole)
+
+
+def _replace_forward(style: Any, module: Any, mesh: DeviceMesh, fused: Callable[..., Tensor | None]) -> nn.Module:
+    """`fused` takes the module, its input and its local weight. It returns None for a layout that it leaves."""
     layouts = (style.input_layouts, style.desired_input_layouts)
     outputs, prepare = (style.output_layouts, style.use_local_output), style._prepare_input_fn
+    uneven = isinstance(style, RowwiseParallel) and module.weight.shape[1] % mesh.size() != 0
 
     def forward(self: nn.Linear, input: Tensor) -> Tensor:
-        if (result := fused(self, input)) is not None:
+        weight = _UnevenColumns.apply(self.weight) if uneven else _local(self.weight)
+        # A subclass, such as a quantised weight, has its own matmul. It may arrive after the style.
+        is_subclass = hasattr(weight, "__tensor_flatten__")
+        if not is_subclass and (result := fused(self, input, weight)) is not None:
             return result
-        return _finished(*outputs, self, nn.Linear.forward(self, prepare(*layouts, self, (input,), mesh)), mesh)
+        output: Any = nn.Linear.forward(self, prepare(*layouts, self, (input,), mesh))
+        return _finished(*outputs, self, output, mesh)
 
     distribute_module(module, mesh, style._partition_linear_fn)
     module.forward = types.MethodType(forward, module)
@@ -92,14 +106,14 @@ class ColwiseParallel(parallel.ColwiseParallel):
         inputs, outputs, local = self.input_layouts, self.output_layouts, self.use_local_output
         mesh, ranks, regather, options = device_mesh, device_mesh.size(), self.regather, self.options
 
-        def fused(linear: nn.Linear, x: Tensor) -> Tensor | None:
+        def fused(linear: nn.Linear, x: Tensor, weight: Tensor) -> Tensor | None:
             placement, is_local = _placement(x, inputs, mesh), not isinstance(x, DTensor)
             dim, last = None if placement is None else _sharded_dim(placement, x), x.dim() - 1
             gathers = dim is not None and dim < last and (is_local or x.shape[dim] % ranks == 0)
             # A replicated DTensor takes its gradient unreduced, so that the layers which share it reduce only once.
             if not (gathers or (is_local and isinstance(placement, Replicate))):
                 return None
-            weight, bias = _local(linear.weight).T, _local(linear.bias)
+            weight, bias = weight.T, _local(linear.bias)
             if dim is None:
                 y = dense.replicated_matmul(x, weight, mesh, bias=bias, options=options)
             else:
@@ -131,7 +145,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
         inputs, output, local = self.input_layouts, self.output_layouts[0], self.use_local_output
         mesh, ranks, options = device_mesh, device_mesh.size(), self.options
 
-        def fused(linear: nn.Linear, x: Tensor) -> Tensor | None:
+        def fused(linear: nn.Linear, x: Tensor, weight: Tensor) -> Tensor | None:
             placement, dim, last = _placement(x, inputs, mesh), _sharded_dim(output, x), x.dim() - 1
             scatters = dim is not None and dim < last and x.shape[dim] % ranks == 0
             if placement is None or not (scatters or isinstance(output, Replicate)):
@@ -139,7 +153,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
             if _sharded_dim(placement, x) != last:
                 x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, inputs, run_check=False)
                 x = x.redistribute(placements=(Shard(last),))
-            weight, bias = _local(linear.weight).T, _local(linear.bias)
+            weight, bias = weight.T, _local(linear.bias)
             if dim is None:
                 y = dense.matmul_all_reduce(_local(x), weight, mesh, bias=bias, options=options)
             else:

@@ -9,8 +9,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from tests.support.groups import new_group, plain_calls
+from tests.support.groups import new_group
 from tests.support.ranks import device
+from tpbackend.compat.distributed import backend_of
 
 ALWAYS = {"fuse": "always"}
 GATHER, SCATTER, REDUCE = "all_gather", "reduce_scatter", "all_reduce"
@@ -26,14 +27,18 @@ def own_group(commits=False):
     dist.destroy_process_group(collectives.group)
 
 
-def fused_calls(collectives, function, plain=0):
-    """The result of a second call of `function`, and the kinds of collective that ran fused in it."""
+def fused_calls(collectives, function, plain=False):
+    """The result of a second call of `function`, and the kinds of collective that ran fused in it.
+
+    `plain` is whether it starts plain collectives too, or None if it may.
+    """
     function()
-    history, results = collectives.state.agreement.history, []
+    # PyTorch's profiler would count them too, but it can crash on the events of gloo's threads.
+    started, history = backend_of(collectives.group, device()).started, collectives.state.agreement.history
     with mock.patch.object(history, "note_fused", wraps=history.note_fused) as noted:
-        waits = plain_calls(lambda: results.append(function()))
-    assert plain in (None, waits), f"{waits} plain collectives"
-    return results[0], [call.args[0].kind for call in noted.call_args_list]
+        before, result = started(), function()
+    assert plain in (None, started() > before), f"{started() - before} plain collectives"
+    return result, [call.args[0].kind for call in noted.call_args_list]
 
 
 def seeded(seed, *shape, dtype=torch.float32):

@@ -78,8 +78,23 @@ def test_derivatives_that_do_not_exist_raise():
     x = X.clone().requires_grad_()
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(all_gather_matmul(x, W, "0").sum(), x, create_graph=True)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        matmul_all_reduce(forward_ad.make_dual(X, X), W, "0")
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        matmul_all_reduce(X, W, "0")
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.vmap(lambda each: matmul_all_reduce(each, W, "0"))(X)
+
+
+@pytest.mark.versions
+def test_export_is_refused_where_it_would_lose_the_backward():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return all_gather_matmul(x, self.weight.T, "0", 1)
+
+    layer = Layer(4, 5)
+    with pytest.raises(RuntimeError, match="export under no_grad"):
+        torch.export.export(layer, (X,))
+    with torch.no_grad():
+        assert_equal(torch.export.export(layer, (X,)).module()(X), layer(X))
 
 
 @pytest.mark.versions
@@ -113,6 +128,18 @@ def test_pending_result_of_a_collective_is_waited_for_and_meta_tensors_give_shap
     assert pending.completed
     assert all_gather_matmul(X.to("meta"), W.to("meta"), "0", 1).shape == (2, 9, 5)
     assert matmul_all_reduce(X[0, 0], W, "0").shape == (5,)
+
+
+@pytest.mark.versions
+def test_compiled_call_with_no_gradient_is_not_repeated_in_the_backward():
+    def program(x, weight):
+        matmul_all_reduce(x, W, "0")  # this rank reads nothing of it, and its peers may
+        return all_gather_matmul(x, W, "0").sum() * (x @ weight).sum()
+
+    compiled, weight = torch.compile(program, backend="aot_eager", fullgraph=True), W.clone().requires_grad_()
+    compiled(X, weight)
+    calls = calls_of(lambda: compiled(X, weight).backward())
+    assert (calls["tpbackend::matmul_all_reduce"], calls["tpbackend::all_gather_matmul"]) == (1, 1)
 
 
 def test_backward_that_compiled_code_starts_is_not_compiled():

@@ -1,6 +1,8 @@
 """The styles against PyTorch's own, in the same plans."""
 
 import copy
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as theirs
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.functional.support import GATHER, REDUCE, SCATTER, fused_calls, own_group, seeded
-from tests.support.groups import plain_calls
+from tests.support.groups import Collectives
 from tests.support.programs import assert_equal
 from tests.support.ranks import device
 from tpbackend import parallel as ours
@@ -67,7 +70,7 @@ def assert_alike(actual, expected):
     assert_equal(actual[0], expected[0])
 
 
-def compare(collectives, make, plan, x, calls, plain=0, change=lambda model: model):
+def compare(collectives, make, plan, x, calls, plain=False, change=lambda model: model):
     # DTensor's caches would take an equal mesh of an earlier group for this one.
     mesh = DeviceMesh.from_group(collectives.group, device().type, mesh_dim_names=(f"group {collectives.name}",))
     reference, model = (parallelized(make, mesh, styles, plan) for styles in (theirs, ours))
@@ -79,7 +82,7 @@ def compare(collectives, make, plan, x, calls, plain=0, change=lambda model: mod
     assert fused == calls
     # Where a rank has no columns, PyTorch's styles replicate the gradients.
     for index, parameter in enumerate(model.parameters(), len(results) - len(list(model.parameters()))):
-        assert results[index].placements in (parameter.placements, expected[index].placements)
+        assert results[index].placements in (parameter.placements, expected[index].placements), index
         expected[index] = expected[index].redistribute(placements=results[index].placements)
     assert_alike(results, expected)
 
@@ -92,11 +95,16 @@ def _fused_layouts():
         compare(group, mlp, plan_of({"input_layouts": Shard(0)}, {"output_layouts": Shard(0)}), shard, BOTH_WAYS)
         compare(group, mlp, plan_of({}, {}), whole, [REDUCE, REDUCE])
         compare(group, mlp, plan_of(ROWS_IN, WHOLE), shard, [GATHER, REDUCE, SCATTER])
-        for hidden in (12, 7, 2):  # the last leaves a rank no columns
-            plan = plan_of(ROWS_IN | WHOLE, ROWS_OUT | WHOLE)
-            compare(
-                group, lambda n=hidden: mlp(n), plan, lambda mesh: distribute_tensor(whole, mesh, [Shard(1)]), BOTH_WAYS
-            )
+        plan, spread = (
+            plan_of(ROWS_IN | WHOLE, ROWS_OUT | WHOLE),
+            functools.partial(distribute_tensor, whole, placements=[Shard(1)]),
+        )
+        compare(group, mlp, plan, spread, BOTH_WAYS)
+        compare(group, lambda: mlp(7), plan, spread, BOTH_WAYS)
+        compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+        compare(group, lambda: mlp(7), plan, spread, BOTH_WAYS, change=compiled)
+        # A rank has no columns, for which torch 2.11 replicates the input of the activation.
+        compare(group, lambda: mlp(2), plan, spread, BOTH_WAYS, None)
 
 
 @pytest.mark.versions
@@ -106,14 +114,15 @@ def test_styles_fuse_and_give_pytorchs_state_results_and_gradients(ranks, where)
 
 
 def _other_layouts():
-    shard, odd = seeded(dist.get_rank(), 2, 2, 6), seeded(0, 2, 5, 6)
+    shard, odd = seeded(dist.get_rank(), 2, 2, 6), seeded(0, 5, 2, 6)
 
     def spread(placement):
         return lambda mesh: distribute_tensor(odd, mesh, [placement])
 
     with own_group() as group:
         compare(group, lambda: mlp(linear=Doubled), plan_of(ROWS_IN, ROWS_OUT), shard, [], None)
-        compare(group, mlp, plan_of(ROWS_IN | WHOLE, ROWS_OUT | WHOLE), spread(Shard(1)), [], None)
+        uneven = plan_of({"input_layouts": Shard(0), **WHOLE}, {"output_layouts": Shard(0), **WHOLE})
+        compare(group, mlp, uneven, spread(Shard(0)), [], None)
         compare(group, mlp, plan_of({}, {}), spread(Replicate()), [REDUCE], None)
         compare(
             group, mlp, plan_of({"input_layouts": Shard(-1)}, {"output_layouts": Shard(-1)}), odd[..., :2], [], None
@@ -155,6 +164,16 @@ def test_vocabulary_parallel_embedding_in_eager_may_feed_compiled_blocks(ranks, 
     ranks(3).run(_after_an_embedding, backend, whole)
 
 
+def test_weight_of_a_subclass_keeps_its_own_matmul(fake_group):
+    mesh, x = init_device_mesh("cpu", (3,)), seeded(0, 2, 2, 6)
+    layer = theirs.parallelize_module(nn.Linear(6, 6, bias=False), mesh, ours.ColwiseParallel(**ROWS_IN))
+    pair = TwoTensor(seeded(1, 2, 6), seeded(2, 2, 6))
+    layer.weight = nn.Parameter(DTensor.from_local(pair, mesh, [Shard(0)]), requires_grad=False)
+    with mock.patch.object(ours.dense, "all_gather_matmul") as fused:
+        assert isinstance(layer(x), TwoTensor)
+    assert not fused.called
+
+
 def test_layers_share_one_compiled_graph(fake_group):
     mesh, graphs = init_device_mesh("cpu", (3,)), []
 
@@ -170,15 +189,15 @@ def test_layers_share_one_compiled_graph(fake_group):
 
 def _beside_fsdp():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    x, results = seeded(dist.get_rank(), 2, 2, 6), []
+    x, models = seeded(dist.get_rank(), 2, 2, 6), []
     for styles in (theirs, ours):
         model = parallelized(mlp, mesh["tensor"], styles, plan_of(ROWS_IN, ROWS_OUT))
         for module in (model[0], model):
             fully_shard(module, mesh=mesh["data"])
-        step(model, x)
-        waits = plain_calls(lambda model=model: results.append(step(model, x)))
-    assert not waits
-    assert_alike(results[1], results[0])
+        models.append(model)
+    results, fused = fused_calls(Collectives(mesh.get_group("tensor").group_name, 2), lambda: step(models[1], x))
+    assert fused == BOTH_WAYS
+    assert_alike(results, step(models[0], x))
     dist.barrier()
     dist.destroy_process_group(mesh.get_group("tensor"))
 

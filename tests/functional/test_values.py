@@ -82,7 +82,7 @@ def check(case, collectives, function=None, calls=None, tolerance=None):
         (ours := function(*operands.values())).backward(grad.to(ours.dtype))
         return ours, {name: each.grad for name, each in operands.items() if each.requires_grad}
 
-    (ours, our_grads), fused = fused_calls(collectives, step, plain=4 * (case.dtype == torch.float64))
+    (ours, our_grads), fused = fused_calls(collectives, step, plain=case.dtype == torch.float64)
     assert fused == (case.calls if calls is None else calls)
     tolerance = tolerance or 2 * TOLERANCE[case.dtype]
     assert_equal([each.double() for each in (ours, *our_grads.values())], [result, *grads.values()], tolerance)

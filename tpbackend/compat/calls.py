@@ -31,9 +31,12 @@ def never_compiled(function: F) -> F:
 
 
 def needs_derivative(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Also in forward mode, where a function that has none must raise, and not drop the tangent."""
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return forward_ad._current_level >= 0
+    """Whether a call must go through its `autograd.Function`. It raises where that would be lost or ignored."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise RuntimeError("tpbackend.functional does not run under torch.func or forward-mode differentiation")
+    for tensor in tensors if torch.is_grad_enabled() else ():
+        if tensor is not None and tensor.requires_grad:
+            if torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch):
+                raise RuntimeError("torch.export drops the backward of tpbackend.functional; export under no_grad")
+            return True
+    return False

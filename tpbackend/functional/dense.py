@@ -96,8 +96,8 @@ def _all_gather_matmul(
 ) -> Any:
     if not (alone := isinstance(weight, Tensor)) and not (isinstance(weight, list | tuple) and weight):
         raise TypeError(f"weight must be a tensor or a list of one or more, not {weight!r}")
-    weights, biases = [weight] if alone else list(weight), for_each_weight("bias", bias, weight)
-    scales = for_each_weight("weight_scale", scaling[1], weight)
+    weights: list[Any] = [weight] if alone else list(weight)
+    biases, scales = for_each_weight("bias", bias, weight), for_each_weight("weight_scale", scaling[1], weight)
     operands = checked(x, weights, biases, (scaling[0], scales, *scaling[2:]))
     target, dim = target_of(group, options), row_dimension(dim, x)
     if needs_derivative(tensors := (operands.x, *weights, *biases)):

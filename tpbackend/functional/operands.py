@@ -131,7 +131,13 @@ def _scaling(
         if scale is not None:
             width = weights[index].shape[1]
             columns[index], _ = _scale("weight_scale", scale, x.device, [[1, width], [width]])
-    named = {"x": [x], "weight": weights, "bias": biases, "x_scale": [x_scale], "weight_scale": weight_scales}
+    named: dict[str, Any] = {
+        "x": [x],
+        "weight": weights,
+        "bias": biases,
+        "x_scale": [x_scale],
+        "weight_scale": weight_scales,
+    }
     for name, tensors in named.items() if torch.is_grad_enabled() else ():
         if any(each is not None and each.requires_grad for each in tensors):
             raise ValueError(

@@ -14,12 +14,17 @@ from torch import Tensor
 from ..compat import distributed
 from ..compat.tensors import as_kernel
 from ..ops import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter
+from ..ops.dispatch import register
 from .operands import Operands, Scaling
 from .running import as_backward, run
 from .settings import Target
 
 Saved = tuple[Any, ...]
 Gradients = tuple[Tensor | None, ...]
+
+# Now, since a policy of selective checkpointing names them before their first call.
+for kind in (AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter):
+    register(kind)
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -63,8 +68,8 @@ def _scatter(
 ) -> tuple[Tensor, list[Tensor]]:
     """This rank's part of the sum, which has `shape`, and the independent products."""
     settings = target.settings(MatmulReduceScatter, plain=operands[2] is torch.float64)
-    outer, inner = math.prod(shape[:dim]), math.prod(shape[dim:-1])
-    total, *others = run(MatmulReduceScatter(settings, *operands, outer=outer, inner=inner, **rest), target, phase)
+    rest.update(outer=math.prod(shape[:dim]), inner=math.prod(shape[dim:-1]))
+    total, *others = run(MatmulReduceScatter(settings, *operands, **rest), target, phase)
     return _shaped(total, shape), others
 
 
