@@ -16,7 +16,7 @@ import tpbackend
 from tests.support.pages import DOCS, blocks, save_files
 from tests.support.plugins import BUILT_IN
 from tests.test_install import OFFLINE, PIP, run
-from tpbackend import graph, ops, proofs, testing
+from tpbackend import functional, graph, ops, parallel, proofs, testing
 from tpbackend.pipeline import hooks, options, plugins
 
 ROOT = Path(__file__).parents[1]
@@ -47,6 +47,10 @@ with torch.no_grad():
 embedding, *others = decisions()
 assert [each.outcome for each in others] == ["fused"] * 3
 """
+FUNCTIONAL = """
+assert (y.shape, z.shape, z.dtype) == (x.shape, (2, 8, 32), torch.bfloat16)
+assert [row.outcome for row in last_report().rows] == ["fused"] * 9
+"""
 WRITING_A_PASS = """
 assert [str(each) for each in decisions()][0] in open("try_it.py").read()
 test_values_stay_the_same()
@@ -57,6 +61,7 @@ test_values_stay_the_same()
 # A block that starts with a file's name in a comment is also saved as that file.
 PAGES = {
     "getting-started.md": (frameworks, GETTING_STARTED),
+    "functional.md": (dict, FUNCTIONAL),
     "writing-a-pass.md": (None, WRITING_A_PASS),
     "testing.md": (None, "test_on_random_programs(); test_before_the_fusions()"),
     "report.md": (sharded_model, "assert [each.outcome for each in report.rows] == ['fused'] * 4"),
@@ -88,7 +93,7 @@ def test_code_of_the_page_runs(page, tmp_path, monkeypatch):
         assert blocks(page)
         for block in blocks(page):
             exec(compile("\n" * block.line + block.text, DOCS / page, "exec"), vars(script))
-        exec(check, {"decisions": tpbackend.decisions, **vars(script)})
+        exec(check, {"decisions": tpbackend.decisions, "last_report": tpbackend.last_report, **vars(script)})
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -132,7 +137,7 @@ def test_every_hook_option_pass_and_public_name_is_documented():
     hook_names = [name for name in vars(hooks) if name.startswith("tpbackend_")]
     methods = [name for name in vars(tpbackend.Context) if not name.startswith("_")]
     names = {*hook_names, *options.NAMES, *BUILT_IN, *methods}
-    names.update(*(module.__all__ for module in (tpbackend, graph, ops, proofs, testing)))
+    names.update(*(module.__all__ for module in (tpbackend, functional, graph, ops, parallel, proofs, testing)))
     assert hook_names
     assert not names - set(re.findall(r"\w+", code))
 
