@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import fx
 from ..compat.distributed import all_groups
 from ..compat.fx import hint_of, varies
 from ..ops.declaration import FusedOp
-from ..ops.dispatch import operator_of
+from ..ops.dispatch import instance, operator_of
 from . import locations
 from .locations import Location
 from .records import Entry, Note, Record
@@ -40,8 +40,14 @@ def users_line(depth: int) -> Line:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def is_direct(op: FusedOp | None) -> bool:
+def _is_direct(op: FusedOp | None) -> bool:
     return op is not None and op.settings.call_id.startswith(PREFIX)
+
+
+def call_of(operator: Any, arguments: Sequence[Any]) -> FusedOp | None:
+    """The call that a PyTorch operator makes, if it comes from one of the functions."""
+    op = instance(operator, arguments) if operator.namespace == "tpbackend" else None
+    return op if _is_direct(op) else None
 
 
 def entry_for(op: FusedOp, location: Location) -> Entry:
@@ -57,7 +63,7 @@ def entry_for(op: FusedOp, location: Location) -> Entry:
 
 
 def in_graph(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if is_direct(operator_of(node))]
+    return [node for node in graph.nodes if _is_direct(operator_of(node))]
 
 
 def add_to_record(graph: fx.Graph, record: Record) -> None:
