@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[1]
 BELOW_PASSES = {"pipeline", "graph", "ops", "cost", "runtime", "triton_kernels", "compat"}
 MAY_IMPORT = {
     "tpbackend/command": {"", "benchmarks", "report", "testing", *BELOW_PASSES},
-    "tpbackend": {"", "command", "report", *BELOW_PASSES},
+    "tpbackend": {"", "command", "functional", "report", *BELOW_PASSES},
+    "tpbackend/functional": BELOW_PASSES,
     "passes": {"", "graph", "proofs", "ops"},
     "tpbackend/testing": {"", *BELOW_PASSES},
     "tpbackend/report": {"pipeline", "graph", "runtime", "compat"},

@@ -17,7 +17,7 @@ from ..graph.matmuls import beside_matmul
 from ..graph.refusals import Refusal
 from ..graph.wire import note_in_flight, started_beside
 from ..runtime import compile_options, obstacles, topology
-from . import plugins, store, tracelog
+from . import direct_calls, plugins, store, tracelog
 from .context import Context
 from .hooks import Stage
 from .options import Options, parse
@@ -29,7 +29,7 @@ log = logging.getLogger("tpbackend.pipeline")
 
 
 def _communicates(graph: fx.Graph) -> bool:
-    return bool(collectives(graph) or graph.find_nodes(op="call_function", target=WAIT))
+    return bool(collectives(graph) or direct_calls.in_graph(graph) or graph.find_nodes(op="call_function", target=WAIT))
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Pipeline:
 
     def __call__(self, graph: fx.Graph) -> None:
         record = Record(graph, phase := self.phase or inductor.current_phase())
+        direct_calls.add_to_record(graph, record)
         record.draw_before(graph)
         tracelog.show_graph(graph, f"{phase}_before")
         self.rewrite(graph, record, list(Stage)[1:])

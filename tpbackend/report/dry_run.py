@@ -13,11 +13,12 @@ from torch import fx, nn
 from ..compat import dispatch, inductor, other_backend
 from ..compat.fx import bytes_of
 from ..compat.tensors import map_tensors, tensors_in
-from ..pipeline import standalone, store
+from ..pipeline import direct_calls, standalone, store
 from ..pipeline.records import Record
 from ..pipeline.runner import Pipeline
 from . import breaks, undoing
 from .breaks import Stack
+from .direct_rows import row_of
 from .history import Compilation
 from .rows import Row
 
@@ -112,6 +113,10 @@ class DryRun:
             outcome = ("outside", (), reason, cause.fix, cause.text if cause.is_break else "")
             row = Row(*what, False, "", at.file, at.line, at.code, *outcome)
             self.events.append(EagerCollective(row, forward.module))
+        elif op := direct_calls.call_of(operator, args):
+            live, forward = self._stacks_here()
+            entry = direct_calls.entry_for(op, forward.location if forward.location.file else live.location)
+            self.events.append(EagerCollective(row_of(self._phase, entry), forward.module))
         elif _newest_node() not in self._stacks:
             self._stacks_here()  # which notes where the new autograd node was made
         return result

@@ -5,9 +5,11 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
+from ..pipeline import direct_calls
 from ..pipeline.store import MOST_GRAPHS
 from ..runtime import journal
 from . import history
+from .direct_rows import row_of
 from .folding import Folding
 from .page import page
 from .rows import Contents
@@ -46,9 +48,11 @@ def last_report() -> Report:
             # The branches of a cond, and the like, are several graphs of one phase.
             branch = sum(other.phase == record.phase for other in compilation.records[:number])
             folding.add_graph(compilation.origin, record, [(layer, branch) for layer in layers])
+    for number, (phase, entry) in enumerate(direct_calls.eager_entries()):
+        folding.add_row(row_of(phase, entry), [number])
     notes = [] if compilations else ["Nothing was compiled with tpbackend in this process."]
     if len(compilations) == MOST_GRAPHS:
         notes.append(f"Only the last {MOST_GRAPHS} compilations are covered.")
     notes += folding.break_notes(each.origin for each in compilations)
-    notes.append("Only tpbackend.explain sees the collectives that run outside graphs.")
+    notes.append("Only tpbackend.explain sees the plain collectives that run outside graphs.")
     return folding.result(Report, list(journal.events), notes)
