@@ -161,7 +161,13 @@ def _scaling(
     rows, by_row = (None, False) if x_scale is None else _scale("x_scale", x_scale, x.device, shapes)
     in_blocks = rows is not None and bool(rows.shape[-1] > 1)
     columns = [_column_scale(*pair, in_blocks) for pair in zip_longest(weight_scales, weights)]
-    named = {"x": [x], "weight": weights, "bias": biases, "x_scale": [x_scale], "weight_scale": weight_scales}
+    named: dict[str, Any] = {
+        "x": [x],
+        "weight": weights,
+        "bias": biases,
+        "x_scale": [x_scale],
+        "weight_scale": weight_scales,
+    }
     for name, tensors in named.items() if torch.is_grad_enabled() else ():
         if any(each is not None and each.requires_grad for each in tensors):
             raise ValueError(
