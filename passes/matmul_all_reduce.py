@@ -1,9 +1,14 @@
+import dataclasses
+
 from torch import fx
 
 import tpbackend.graph as tg
 from tpbackend import Context, Stage, ops, proofs
 
+from .chunks import joining_products
 from .products import emit_product, remove_product
+
+_NOT_IN_TRITON = tg.Refusal("outside the Triton kernels, Inductor's own is the quicker")
 
 
 class MatmulAllReduce:
@@ -13,14 +18,17 @@ class MatmulAllReduce:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        for reduce, partial in context.fusable(tg.collectives(graph, tg.Kind.ALL_REDUCE), proofs.prove_reduced_product):
-            # Outside our kernels, Inductor's own norm is the quicker.
-            in_triton = context.settings(reduce).uses_triton(reduce.node.meta["val"].device)
-            if in_triton and (norm := proofs.prove_norm(partial)):
-                context.fused(reduce, "and with the residual add and the RMSNorm after it", partial.matmuls)
-                _fuse_with_norm(context, partial, norm)
+        prove = joining_products(context, proofs.prove_reduced_product)
+        for reduce, partial in context.fusable(tg.collectives(graph, tg.Kind.ALL_REDUCE), prove):
+            norm = proofs.prove_norm(partial)
+            if norm and context.settings(reduce).uses_triton(reduce.node.meta["val"].device):
+                what = "the residual add and the RMSNorm" if norm.residual else "the RMSNorm"
+                context.fused(reduce, f"and with {what} after it", partial.matmuls)
+                _fuse_with_norm(context, dataclasses.replace(partial, kept=None), norm)
             else:
-                context.fused(reduce, matmuls=partial.matmuls)
+                refusal = _NOT_IN_TRITON if norm else proofs.refuse_norm(partial)
+                how = f"but not with the norm after it: {refusal.reason}" if refusal else ""
+                context.fused(reduce, how, partial.matmuls)
                 total, *kept = emit_product(context, ops.MatmulAllReduce, partial)
                 tg.replace_reduction(reduce.node, total, partial.held.map.flat)
                 remove_product(partial, kept)
@@ -30,8 +38,8 @@ def _fuse_with_norm(context: Context, partial: proofs.Partial, norm: proofs.Norm
     at = partial.collective.node
     for node in norm.late:
         at.prepend(node)
-    residual = tg.reshape(at, norm.residual, partial.held.shape)
-    rest = {"residual": residual, "scale": norm.weight, "epsilon": norm.epsilon}
+    residual = norm.residual and tg.reshape(at, norm.residual, partial.held.shape)
+    rest = {"residual": residual, "scale": norm.weight, "epsilon": norm.epsilon, "scale_offset": norm.weight_offset}
     results = emit_product(context, ops.MatmulAllReduceNorm, partial, **rest)
     for old, new in zip((norm.hidden, norm.normed), results, strict=True):
         old.replace_all_uses_with(tg.laid_out_like(at, tg.reshape(at, new, tg.shape_of(old)), old))

@@ -3,6 +3,7 @@ from torch import fx
 import tpbackend.graph as tg
 from tpbackend import Context, Stage, ops, proofs
 
+from .chunks import joining_products
 from .products import emit_product, remove_product
 
 
@@ -13,7 +14,8 @@ class MatmulReduceScatter:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        for scatter, proof in context.fusable(tg.collectives(graph, tg.Kind.REDUCE_SCATTER), proofs.prove_producers):
+        prove = joining_products(context, proofs.prove_producers)
+        for scatter, proof in context.fusable(tg.collectives(graph, tg.Kind.REDUCE_SCATTER), prove):
             context.fused(scatter, matmuls=proof.matmuls)
             partial, at = proof.partial, proof.partial.place
             sizes = {"outer": tg.emit_size(at, proof.outer), "inner": tg.emit_size(at, proof.inner)}

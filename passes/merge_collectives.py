@@ -24,20 +24,23 @@ class MergeCollectives:
             into.node.replace_input_with(into.inputs[0], total)
             for term in terms[:-1]:
                 context.merged(term.collective, into)
-                _drop_from_sum(term.path[-1])
-                tg.erase_unused(term.path)
+                drop_from_sum(term.path)
 
 
-def _drop_from_sum(term: fx.Node) -> None:
-    """Only the outermost add has readers that may rely on its strides, but each add takes them from its operands."""
-    (add,) = term.users
-    (rest,) = (operand for operand in add.all_input_nodes if operand is not term)
+def drop_from_sum(path: list[fx.Node]) -> None:
+    """Remove a reduction, and the path from it to the sum of which it is a term.
+
+    Only the outermost add has readers that may rely on its strides, but each add takes them from its operands.
+    """
+    (add,) = path[-1].users
+    (rest,) = (operand for operand in add.all_input_nodes if operand is not path[-1])
     outermost = proofs.outermost_add(add)
     while add is not outermost:
         (reader,) = add.users
         tg.replace(add, rest)
         add, rest = reader, tg.emit(reader, aten.add.Tensor, *reader.args)
     tg.replace(add, tg.laid_out_like(add, rest, add))
+    tg.erase_unused(path)
 
 
 class GuardMergedCollectives:

@@ -19,11 +19,8 @@ def emit_product(
     context: Context, kind: type[ops.FusedOp], partial: proofs.Partial, order: Any = None, **rest: Any
 ) -> list[fx.Node]:
     """Add an operator that computes the partial product and sends it. Its layout is `order`, or the input's."""
-    at, matmuls = partial.place, partial.matmuls
-    lefts, rights = [each.left_matrix(at) for each in matmuls], [each.right_matrix(at) for each in matmuls]
-    if partial.transposed:
-        lefts, rights = [tg.transpose(at, right) for right in rights], [tg.transpose(at, left) for left in lefts]
-    epilogue = [tensor for part in partial.parts for tensor in _epilogue(at, part.scales, part.addends, part.shape)]
+    at = partial.place
+    lefts, rights, epilogue = emit_operands(at, partial)
     return context.emit(
         kind,
         partial.collective,
@@ -39,6 +36,16 @@ def emit_product(
         merged=[len(part.matmuls) for part in partial.parts] if partial.parts[1:] else [],
         **rest,
     )
+
+
+def emit_operands(at: fx.Node, partial: proofs.Partial) -> tuple[list[fx.Node], list[fx.Node], list[fx.Node | None]]:
+    """The left and the right matrix of each matmul, and the three tensors of each part's epilogue."""
+    matmuls = partial.matmuls
+    lefts, rights = [each.left_matrix(at) for each in matmuls], [each.right_matrix(at) for each in matmuls]
+    if partial.transposed:
+        lefts, rights = [tg.transpose(at, right) for right in rights], [tg.transpose(at, left) for left in lefts]
+    epilogue = [tensor for part in partial.parts for tensor in _epilogue(at, part.scales, part.addends, part.shape)]
+    return lefts, rights, epilogue
 
 
 def remove_product(partial: proofs.Partial, kept: Sequence[fx.Node]) -> None:
@@ -59,7 +66,12 @@ def _as_matrix(at: fx.Node, extra: proofs.Extra, shape: Sequence[tg.Size]) -> fx
     if extra.tensor is None:
         return tg.emit(at, aten.full.default, [1, 1], extra.factor, dtype=torch.float32, device=at.meta["val"].device)
     if varies is proofs.Varies.BY_BOTH and extra.onto:
-        matrix = tg.rearrange(at, tg.expand(at, extra.tensor, extra.onto.shape), shape, have=extra.onto.flat)
+        tensor = extra.tensor
+        if matmul := extra.matmul:  # with a beta of zero, the first operand is not read
+            like = tensor.meta["val"]
+            unread = tg.emit(at, aten.full.default, [1], 0, dtype=like.dtype, device=like.device)
+            tensor = tg.emit(at, aten.addmm.default, unread, matmul.left, matmul.right, beta=0, alpha=matmul.alpha)
+        matrix = tg.rearrange(at, tg.expand(at, tensor, extra.onto.shape), shape, have=extra.onto.flat)
     else:
         sizes = (rows if varies is proofs.Varies.BY_ROW else 1, columns if varies is proofs.Varies.BY_COLUMN else 1)
         matrix = tg.reshape(at, extra.tensor, sizes)

@@ -1,10 +1,12 @@
 import functools
+from collections.abc import Iterable
 
 from torch import fx
 
 import tpbackend.graph as tg
 from tpbackend import Context, Stage, proofs
 
+from ..chunks import joining_rows
 from .buffers import bypass_buffers
 from .cast_first import cast_first
 from .consumers import fuse_consumers
@@ -44,6 +46,9 @@ class AllGatherMatmul:
     stage = Stage.FUSE
     rows_only = True
 
+    def gathers(self, graph: fx.Graph, context: Context) -> Iterable[tg.Collective]:
+        return tg.collectives(graph, tg.Kind.ALL_GATHER)
+
     def apply(self, graph: fx.Graph, context: Context) -> None:
         prove = functools.partial(proofs.prove_consumers, rows_only=self.rows_only)
 
@@ -51,7 +56,7 @@ class AllGatherMatmul:
             proof = prove(gather)
             return proofs.prove_converted(gather) or proof if isinstance(proof, tg.Refusal) else proof
 
-        for gather, proof in context.fusable(tg.collectives(graph, tg.Kind.ALL_GATHER), prove_either):
+        for gather, proof in context.fusable(self.gathers(graph, context), prove_either):
             as_written = Written(gather.inputs[0])
             match cast_first(proof, prove) if isinstance(proof, proofs.Conversion) else (proof, as_written):
                 case tg.Refusal() as refusal:
@@ -68,3 +73,12 @@ class AllGatherContraction(AllGatherMatmul):
 
     name = "all_gather_matmul.contractions"
     rows_only = False
+
+
+class AllGatherChunks(AllGatherMatmul):
+    """Do the same for matmuls that each take a chunk of the gathered rows, by making them one."""
+
+    name = "all_gather_matmul.chunks"
+
+    def gathers(self, graph: fx.Graph, context: Context) -> Iterable[tg.Collective]:
+        return joining_rows(context, super().gathers(graph, context))

@@ -15,8 +15,8 @@ def fuse_consumers(context: Context, consumers: proofs.Consumers, written: Writt
     gather, uses, keep = consumers.gather, consumers.uses, consumers.read_elsewhere
     at, start, matrix = gather.node, gather.node.prev, uses[0].matrix
     consumers.placement.make_ready(consumers.inputs)
-    shard = tg.rearrange(at, gather.inputs[0], consumers.shard.shape, want=consumers.shard.flat)
-    shard, weights = tg.view_as_dtype(at, shard, matrix.dtypes[0]), [_weight(at, use) for use in uses]
+    shard = tg.rearrange_as(at, gather.inputs[0], matrix.dtypes[0], consumers.shard.shape, want=consumers.shard.flat)
+    weights = [_weight(at, use) for use in uses]
     deferred = defer(context, written, gather, start)
     epilogue = [tensor for use in uses for tensor in _epilogue(at, use)]
     products = context.emit(

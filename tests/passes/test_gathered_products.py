@@ -30,6 +30,17 @@ def stacked_and_side_by_side(x, w):
     return whole, torch.cat(whole.chunk(3), 2)
 
 
+def sliced_into_q_k_and_v(x, w):
+    qkv = gather(F.linear(x, w), 2)
+    q, k, v = qkv[..., :9], qkv[..., 9:12], qkv[..., 12:]
+    return q[..., :4].sin(), q[:, :1].cos(), k.exp(), v.exp()
+
+
+def start_sliced_and_the_whole_read(x, w):
+    whole = gather(F.linear(x, w), 2)
+    return whole[..., :13].sin(), whole.sum(2)
+
+
 def _run(program, options):
     compiled = (check if options else check_both)(program, randn(2, 4, 8), randn(5, 8), **options)
     return compiled.decisions, compiled.operators
@@ -42,6 +53,8 @@ def _run(program, options):
         (logits, 0),
         (last_token_of_the_logits, 0),
         (stacked, 0),
+        (sliced_into_q_k_and_v, 0),
+        (start_sliced_and_the_whole_read, 0),
         (along_the_sequence_and_kept, 1),
         (stacked_and_side_by_side, 1),
     ],
@@ -63,8 +76,14 @@ def uneven_vocabulary(x, w):
     return gather(F.pad(product[..., :3], (0, 2)) if dist.get_rank() == 2 else product, 2)[..., :13]
 
 
-def test_uneven_shards_are_left_on_the_ranks_that_do_not_pad_too(ranks):
-    for (decision,), operators in ranks(3).run(_run, uneven_vocabulary, {"codegen": "eager"}):
+def uneven_and_then_sliced(x, w):
+    qkv = uneven_vocabulary(x, w)
+    return qkv[..., :7].sin(), qkv[..., 7:].cos()
+
+
+@pytest.mark.parametrize("program", [uneven_vocabulary, uneven_and_then_sliced])
+def test_uneven_shards_are_left_on_the_ranks_that_do_not_pad_too(ranks, program):
+    for (decision,), operators in ranks(3).run(_run, program, {"codegen": "eager"}):
         assert decision.outcome != "fused"
         assert "matmul_all_gather" not in operators
 

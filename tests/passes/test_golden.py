@@ -69,6 +69,15 @@ def logits(x, w):
     return gather(x @ w, 1)
 
 
+def two_adapters(x, w):
+    first = reduce(x @ w[:, :2]) @ w[:2] + reduce(x @ w)
+    return first + reduce(x @ w[:, 2:4]) @ w[2:4] + reduce(x @ w.T)
+
+
+def in_chunks(x, w):
+    return [chunk @ w for chunk in gather(x).split(10)]
+
+
 def overlap_scheduling(x, w):
     product = w @ w
     return reduce(x.sin()) + product
@@ -92,9 +101,11 @@ CASES = {
     "all_gather_matmul.hidden": (prefetched_weight, []),
     "all_gather_matmul": (all_gather_matmul, []),
     "matmul_reduce_scatter": (matmul_reduce_scatter, []),
+    "merge_collectives.bundles": (two_adapters, []),
     "matmul_all_reduce": (matmul_all_reduce, []),
     "all_gather_matmul.contractions": (weight_gradient, []),
     "all_gather_matmul.products": (logits, []),
+    "all_gather_matmul.chunks": (in_chunks, []),
     "overlap_scheduling": (overlap_scheduling, []),
     "merge_collectives.guard": (merge_collectives, ["merge_collectives"]),
     "collective_inplacing": (collective_inplacing, []),
@@ -168,8 +179,9 @@ def test_proofs_change_nothing():
     by_kind = {
         Kind.ALL_GATHER: [proofs.prove_consumers, proofs.prove_converted, proofs.prove_gathered_product],
         Kind.REDUCE_SCATTER: [proofs.prove_producers],
-        Kind.ALL_REDUCE: [proofs.prove_reduced_product],
+        Kind.ALL_REDUCE: [proofs.prove_reduced_product, proofs.prove_bundle, proofs.prove_joined_products],
     }
+    by_kind[Kind.ALL_GATHER].append(proofs.prove_split_rows)
     found = []
     for program in (cast_gather, normed, *(program for program, _ in CASES.values())):
         graph = _traced(program)
@@ -179,4 +191,5 @@ def test_proofs_change_nothing():
         found += [*proven, *proofs.mergers(graph), *proofs.hidden_gathers(graph, 1 << 20)]
         assert [(node, node.target, node.args, node.kwargs, set(node.meta)) for node in graph.nodes] == before
     kinds = {proofs.Consumers, proofs.Conversion, proofs.Producers, proofs.Partial, proofs.Norm}
+    kinds |= {proofs.Bundle, proofs.SplitRows}
     assert kinds <= set(map(type, found))

@@ -1,10 +1,14 @@
-"""The residual add and RMSNorm after a fused all-reduce."""
+"""The RMSNorm after a fused all-reduce, and any residual add between them."""
+
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from tests.support.programs import assert_equal, check, compile_program, observed, randn, reduce
+from tpbackend.triton_kernels.transports import packets
 
 BF16 = torch.bfloat16
 
@@ -25,6 +29,16 @@ def built_in(hidden, weight):
 def rounding_last(hidden, weight):
     scale = torch.rsqrt((hidden.float() * hidden.float()).mean(-1, keepdim=True) + 0.25)
     return (scale * hidden.float() * weight.float()).to(hidden.dtype)
+
+
+def gemma(hidden, weight):
+    wide = hidden.float()
+    return (wide * _scale(wide) * (weight.float() + 1)).to(hidden.dtype)
+
+
+def computed_in_float32(hidden, weight):
+    wide = hidden.float()
+    return (wide * _scale(wide) * (1 + weight.float().exp())).to(hidden.dtype)
 
 
 def _block(norm):
@@ -57,11 +71,50 @@ def _run(norm, dtype, options):
         (hugging_face, torch.float32, {"fuse": "always"}),
         pytest.param(built_in, torch.float16, {}, marks=pytest.mark.versions),
         (rounding_last, torch.float32, {}),
+        (gemma, BF16, {}),
+        (computed_in_float32, torch.float16, {}),
+        (computed_in_float32, BF16, {"fuse": "always"}),
         pytest.param(built_in, BF16, {"codegen": "inductor"}, marks=pytest.mark.slow),
     ],
 )
 def test_norm_joins_the_all_reduce(ranks, where, norm, dtype, options):
     assert ranks(2, where).run(_run, norm, dtype, options) == [(1, False)] * 2
+
+
+def _without_residual(norm, dtype, width, options):
+    def program(x, w, weight):
+        total = x @ w
+        dist.all_reduce(total)  # in place, as transformers does
+        return norm(total, weight), total
+
+    inputs = [randn(*shape, dtype=dtype) for shape in ((2, 3, 8), (8, width), (width,))]
+    compiled = check(program, *inputs, **{"kernels": "triton", "fuse": "auto", **options})
+    return compiled.operators.count("matmul_all_reduce_norm"), "rsqrt" in compiled.operators
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "case",
+    [
+        (hugging_face, torch.float32, 12, {}),
+        (gemma, BF16, 12, {"fuse": "always"}),
+        (gemma, BF16, 7, {}),
+        pytest.param((computed_in_float32, BF16, 300, {}), marks=pytest.mark.versions),
+        pytest.param((gemma, BF16, 12, {"codegen": "inductor"}), marks=pytest.mark.slow),
+    ],
+)
+def test_norm_joins_without_a_residual(ranks, where, case):
+    assert ranks(2, where).run(_without_residual, *case) == [(1, False)] * 2
+
+
+def _in_two_shots():
+    with mock.patch.object(packets, "takes_two_shots", return_value=True) as asked:
+        return _without_residual(computed_in_float32, BF16, 44, {"codegen": "eager"}), asked.called
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_float32_weight_meets_its_columns_in_two_shots(ranks, where):
+    assert ranks(3, where).run(_in_two_shots) == [((1, False), True)] * 3
 
 
 def _two_blocks():
@@ -110,15 +163,44 @@ def without_a_weight(hidden, weight):
     return hidden * _scale(hidden)
 
 
+def layer_norm(hidden, weight):
+    return F.layer_norm(hidden, weight.shape, weight)
+
+
+def no_norm(hidden, weight):
+    return hidden.relu() * weight
+
+
+def _why_not(norm, kernels):
+    compiled = check(_block(norm), *_inputs(torch.float32), kernels=kernels, fuse="auto", tolerance=1e-3)
+    assert (compiled.outcomes, compiled.operators.count("matmul_all_reduce")) == (["fused"], 1)
+    return compiled.decisions[0].reason.partition("but not with the norm after it: ")[2]
+
+
 @pytest.mark.parametrize(
-    "norm",
+    ("norm", "reason"),
     [
-        *(over_another_axis, of_another_tensor, scale_also_returned, weight_for_each_element),
-        *(weight_from_the_result, narrowed_between, of_cubes, without_a_weight),
+        (over_another_axis, "does not normalise each row"),
+        (of_another_tensor, "it is not x * rsqrt"),
+        (scale_also_returned, "is read elsewhere too"),
+        (weight_for_each_element, "not one value for each column"),
+        (weight_from_the_result, "is not ready when the all-reduce starts"),
+        (narrowed_between, "it is not x * rsqrt"),
+        (of_cubes, "it is not x * rsqrt"),
+        (without_a_weight, "it has no weight"),
+        (layer_norm, "it is a LayerNorm"),
     ],
 )
-def test_look_alike_stays(ranks, norm):
-    assert ranks(2).run(_run, norm, torch.float32, {"kernels": "triton", "tolerance": 1e-3}) == [(0, True)] * 2
+def test_look_alike_stays_with_its_reason(ranks, norm, reason):
+    assert all(reason in given for given in ranks(2).run(_why_not, norm, "triton"))
+
+
+def test_norm_stays_outside_the_triton_kernels_and_says_so(ranks):
+    assert all("outside the Triton kernels" in given for given in ranks(2).run(_why_not, gemma, "aten"))
+
+
+def test_no_reason_is_given_where_no_norm_follows(ranks):
+    assert ranks(2).run(_why_not, no_norm, "triton") == [""] * 2
 
 
 def _changing_tokens():

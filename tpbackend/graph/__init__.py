@@ -14,7 +14,7 @@ from .matmuls import MATMULS, is_fused, matmuls_after
 from .placement import may_move
 from .refusals import Refusal, mutation_between, refuse_unsupported
 from .sizes import Size, count_of, has_known_size, shape_of, size_of
-from .views import emit_layout, laid_out_like, rearrange, replace_gather, replace_reduction, view_as_dtype
+from .views import emit_layout, laid_out_like, rearrange, rearrange_as, replace_gather, replace_reduction, view_as_dtype
 from .waits import drop_waits, first_overwrite, readers, wait_before
 from .wire import add_merged, merged_sum, merged_terms, passed_by, started_beside, take_place_on_wire
 
@@ -25,10 +25,10 @@ __all__ = [
     "emit_known", "emit_layout", "emit_size", "erase_unused", "expand", "first_overwrite", "has_known_size", "hint_of",
     "inductors_own_scheduling", "is_contiguous", "is_dense", "is_fused", "laid_out_like", "matmuls_after", "may_move",
     "may_write_inputs_later", "merged_sum", "merged_terms", "moves_after", "mutates", "mutation_between", "operands",
-    "order_kernels_later", "passed_by", "reachable", "readers", "rearrange", "refuse_unsupported", "replace",
-    "replace_gather", "replace_reduction", "reshape", "run_in_place", "schema_of", "shape_of", "shares_with_operand",
-    "size_of", "started_beside", "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed", "wait_before",
-    "why_not_overwritable",
+    "order_kernels_later", "passed_by", "reachable", "readers", "rearrange", "rearrange_as", "refuse_unsupported",
+    "replace", "replace_gather", "replace_reduction", "reshape", "run_in_place", "schema_of", "shape_of",
+    "shares_with_operand", "size_of", "started_beside", "tags_of", "take_place_on_wire", "transpose", "view_as_dtype",
+    "viewed", "wait_before", "why_not_overwritable",
 ]
 # fmt: on
 

@@ -73,20 +73,34 @@ def needed_since(start: fx.Node, inputs: Iterable[fx.Node]) -> list[fx.Node]:
     return sorted({node for nodes in found for node in nodes if node >= start})
 
 
-def moves_after(start: fx.Node) -> list[fx.Node]:
-    """`start`, and the nodes that only move its elements, in graph order."""
+def moves_after(start: fx.Node, *, any_dtype: bool = False) -> list[fx.Node]:
+    """`start`, and the nodes that only move its elements, in graph order.
+
+    With `any_dtype`, it also passes the views as a dtype of another size, which split or join elements.
+    """
+
+    def moves(node: fx.Node) -> bool:
+        return moves_elements(node) or (any_dtype and node.target is aten.view.dtype)
+
     chain = {start: None}
-    for node in reachable(start, lambda parent: filter(moves_elements, parent.users))[1:]:
+    for node in reachable(start, lambda parent: filter(moves, parent.users))[1:]:
         if all(operand in chain for operand in operands(node)):
             chain[node] = None
     return list(chain)
 
 
 def follow_all(chain: list[fx.Node], first: IndexMap) -> dict[fx.Node, IndexMap]:
-    """The map of each node of a chain that has one."""
+    """The map of each node of a chain that has one. Each is into the source, viewed as that node's dtype."""
     maps = {chain[0]: first}
     for node in chain[1:]:
-        if (moved := follow(node, maps)) is not None:
+        parts, value = operands(node), node.meta["val"]
+        if node.target is aten.cat.default and any(part.meta["val"].dtype != value.dtype for part in parts):
+            continue  # it converts them
+        if node.target is aten.view.dtype and not moves_elements(node) and parts[0] in maps:
+            moved = maps[parts[0]].resized(parts[0].meta["val"].itemsize, value.itemsize)
+        else:
+            moved = follow(node, maps)
+        if moved is not None:
             maps[node] = moved
     return maps
 

@@ -144,6 +144,22 @@ class IndexMap:
         longer = longer._with_axis(dim, [Factor(size, old.stride)])
         return (longer, old.stride) if longer.covers(length(longer.flat)) else None
 
+    def resized(self, old: int, new: int) -> "IndexMap | None":
+        """The map once both the tensor and its source are viewed with elements of `new` bytes in place of `old`."""
+        if new <= old:
+            parts = old // new
+            axes = tuple(tuple(Factor(size, product((stride, parts))) for size, stride in axis) for axis in self.axes)
+            return IndexMap(axes, product((self.offset, parts)))._with_axis(-1, (*axes[-1], Factor(parts, 1)))
+        parts = new // old
+        count = divide(self.shape[-1], parts)
+        split = None if count is None else self.reshape((*self.shape[:-1], count, parts))
+        if split is None or split.axes[-1] != (Factor(parts, 1),):
+            return None
+        axes = tuple(tuple(Factor(size, divide(stride, parts)) for size, stride in axis) for axis in split.axes[:-1])
+        offset = divide(self.offset, parts)
+        aligned = offset is not None and all(factor.stride is not None for axis in axes for factor in axis)
+        return IndexMap(axes, offset) if aligned else None
+
     @staticmethod
     def cat(parts: Sequence["IndexMap"], dim: int) -> "IndexMap | None":
         """Equal parts of one source, evenly spaced and ascending, make a new factor."""

@@ -142,15 +142,18 @@ def is_fused(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "tpbackend"
 
 
+def nearest(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]], count: int = _NEAR) -> list[fx.Node]:
+    """`start` and the nodes that `neighbours` leads to first, nearest first."""
+    nodes = [start]
+    for node in islice(nodes, count):
+        nodes += [each for each in islice(neighbours(node), count) if each not in nodes]
+    return nodes[:count]
+
+
 def matmul_near(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> bool:
     """Whether an unfused matmul is among the nodes nearest to `start`. It serves advice, and proves nothing."""
-    nodes = [start]
-    for node in islice(nodes, _NEAR):
-        if node.target in MATMULS:
-            return True
-        if not (is_fused(node) or as_collective(node)):
-            nodes += [each for each in islice(neighbours(node), _NEAR) if each not in nodes]
-    return False
+    nodes = nearest(start, lambda node: () if is_fused(node) or as_collective(node) else neighbours(node))
+    return any(node.target in MATMULS for node in nodes)
 
 
 def beside_matmul(collective: Collective) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ..compat.fx import argument
-from .chains import as_piece, before_views, operands
+from .chains import as_piece, before_views, keeps_order, operands, reachable
 from .sizes import Size, divide, normal, product, shape_of, size_of
 
 aten = torch.ops.aten
@@ -64,6 +64,22 @@ def as_padded(node: fx.Node) -> tuple[fx.Node, int] | None:
             taken = normal(taken + shape_of(core)[dim])
         position = normal(position + shape_of(part)[dim])
     return (whole, dim) if taken == shape_of(whole)[dim] != position else None
+
+
+def keeps_only_start(node: fx.Node) -> bool:
+    """Whether it is a slice that drops the end of an axis."""
+    is_cut = node.target is aten.slice.Tensor and not keeps_order(node)
+    return is_cut and size_of(argument(node, "start") or 0) == 0
+
+
+def readers_of_end(tensor: fx.Node) -> list[fx.Node]:
+    """The nodes that may read what such slices drop, which is then no padding.
+
+    The output is not among them, since a graph may save a padded tensor and cut it again in backward.
+    """
+    views = reachable(before_views(tensor), lambda view: filter(keeps_order, view.users))
+    users = sorted({user for view in views for user in view.users if user.op != "output"} - {*views})
+    return [user for user in users if not (keeps_only_start(user) or isinstance(user.meta.get("val"), torch.SymInt))]
 
 
 def as_unpadded(node: fx.Node, columns: Size) -> tuple[fx.Node, Padding] | None:

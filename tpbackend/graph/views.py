@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from .aliases import viewed
+from .chains import keeps_order
 from .collectives import WAIT
 from .editing import emit, emit_size, erase_unused, replace, reshape
 from .index_map import Axis, Factor, IndexMap, dense_order, layout_of, merged
-from .sizes import Size, shape_of
+from .sizes import Size, count_of, shape_of, strides_of
 from .waits import drop_waits
 
 aten = torch.ops.aten
@@ -42,6 +44,42 @@ def rearrange(before: fx.Node, node: fx.Node, shape: Sequence[Size], *, have: Ax
             node = reshape(before, node, [want[index].size for index in _order(want)])
             node = _permute(before, node, _inverse(_order(want)))
     return reshape(before, node, shape)
+
+
+def rearrange_as(
+    before: fx.Node, node: fx.Node, dtype: torch.dtype, shape: Sequence[Size], *, have: Axis = (), want: Axis = ()
+) -> fx.Node:
+    """As `rearrange`, and viewed as `dtype`. `have` counts the node's elements, and `want` those of `dtype`."""
+    old, new = node.meta["val"].itemsize, dtype.itemsize
+    if old == new:
+        return view_as_dtype(before, rearrange(before, node, shape, have=have, want=want), dtype)
+    # The smaller elements are the ones to reorder, since an order may part the bytes of a larger one.
+    if new < old:
+        return rearrange(before, _flat_view(before, node, dtype), shape, have=_in_parts(have, old // new), want=want)
+    ordered = rearrange(before, node, [count_of(node)], have=have, want=_in_parts(want, new // old))
+    return reshape(before, _flat_view(before, ordered, dtype), shape)
+
+
+def _in_parts(order: Axis, parts: int) -> Axis:
+    finer = IndexMap((order,)).resized(parts, 1)
+    assert finer is not None, "any element can be split"
+    return finer.flat
+
+
+def _flat_view(before: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    flat = reshape(before, node, [count_of(node)])
+    if strides_of(flat) != (1,) or not _is_aligned(flat, dtype.itemsize):
+        flat = emit(before, aten.clone.default, flat, memory_format=torch.contiguous_format)
+    return view_as_dtype(before, flat, dtype)
+
+
+def _is_aligned(node: fx.Node, itemsize: int) -> bool:
+    """Whether it starts where a tensor of such elements does. Fake values cannot tell: no guard fixes their offsets."""
+    while node.meta["val"].itemsize < itemsize:
+        if (parent := viewed(node)) is None or not (keeps_order(node) or node.target is aten.view.dtype):
+            return False
+        node = parent
+    return True
 
 
 def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool = False) -> fx.Node:
@@ -81,7 +119,8 @@ def replace_gather(
         rest = erase_unused(rest)
         if node.users:
             assert gathered is not None
-            same = view_as_dtype(root, gathered, node.meta["val"].dtype)
-            same = rearrange(root, same, shape_of(node), have=order, want=maps[node].flat)
+            same = rearrange_as(
+                root, gathered, node.meta["val"].dtype, shape_of(node), have=order, want=maps[node].flat
+            )
             node.replace_all_uses_with(laid_out_like(root, same, node, copy=node is not owner))
         node.graph.erase_node(node)

@@ -47,14 +47,19 @@ class MatmulAllReduce(ProductOp):
 
 @dataclass
 class MatmulAllReduceNorm(MatmulAllReduce):
-    """The results are the all-reduce's plus the residual, and the RMSNorm of that. To a peer it is the same call."""
+    """The results are the all-reduce's plus any residual, and the RMSNorm of that. To a peer it is the same call."""
 
     name = "matmul_all_reduce_norm"
 
-    # A dataclass allows no field without a default here. All three must be given.
-    residual: torch.Tensor = None  # type: ignore[assignment]
+    residual: torch.Tensor | None = None
+    # It must be given, in the product's dtype or in float32. A dataclass allows no field without a default here.
     scale: torch.Tensor = None  # type: ignore[assignment]
     epsilon: float = 0.0
+    scale_offset: float = 0.0  # is added to `scale`
+
+    @property
+    def _norm(self) -> packets.Norm:
+        return packets.Norm(self.residual, self.scale, self.epsilon, self.scale_offset)
 
     def fake(self) -> Results:
         return [*super().fake(), *super().fake()]
@@ -64,10 +69,10 @@ class MatmulAllReduceNorm(MatmulAllReduce):
         fits = total.numel() and row_bytes % packets.WORD == 0 and row_bytes <= packets.LONGEST_NORM
         fits = fits and self.settings.uses_triton(device)
         if fits and not (torch.version.hip or 0 < chip_of(device).capability < 80):
-            norm = packets.Norm(self.residual, self.scale, self.epsilon)
-            return packets.normalize(total, norm, current_stream(device))
-        hidden = total.add_(self.residual)
-        return [hidden, torch.rms_norm(hidden, hidden.shape[1:], self.scale, self.epsilon)]
+            return packets.normalize(total, self._norm, current_stream(device))
+        hidden = total if self.residual is None else total.add_(self.residual)
+        scale = self.scale.float() + self.scale_offset if self.scale_offset else self.scale
+        return [hidden, torch.rms_norm(hidden.to(scale.dtype), hidden.shape[1:], scale, self.epsilon).to(hidden.dtype)]
 
     def plain(self, apart: bool = True) -> Results:
         return self._normalized(*super().plain(apart))
@@ -76,5 +81,5 @@ class MatmulAllReduceNorm(MatmulAllReduce):
         in_packets = transfer.path is Path.PACKETS and not transfer.on_cpu
         if not in_packets or self.exchange.words * packets.WORD > packets.LONGEST_NORM:
             return self._normalized(*super().fused(transfer))
-        operands = (self.exchange, multiply(*self.product()), packets.Norm(self.residual, self.scale, self.epsilon))
+        operands = (self.exchange, multiply(*self.product()), self._norm)
         return transfer.launch(self.exchange.requirements(), packets.reduce_and_normalize, *operands)

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ..graph.index_map import Axis, Factor, IndexMap, merged
+from ..graph.matmuls import Matmul
 from ..graph.sizes import Size, shape_of
 
 
@@ -26,6 +27,11 @@ class Extra:
     factor: float = 1
     varies: Varies = Varies.NEVER
     onto: IndexMap | None = None  # the rearranged product's map
+    matmul: Matmul | None = None  # if `tensor` is an `addmm`, of which only `alpha` times the product is meant
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return [self.matmul.left, self.matmul.right] if self.matmul else [*filter(None, [self.tensor])]
 
     @property
     def only_shrinks(self) -> bool:

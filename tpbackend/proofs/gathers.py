@@ -9,9 +9,9 @@ from torch import fx
 from ..graph.aliases import base_of
 from ..graph.chains import follow_all, moves_after, reachable
 from ..graph.collectives import Collective
-from ..graph.index_map import Axis, Factor, IndexMap, is_dense
+from ..graph.index_map import Axis, Factor, IndexMap, is_dense, length
 from ..graph.matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after
-from ..graph.padding import Padding, as_unpadded
+from ..graph.padding import Padding, as_unpadded, readers_of_end
 from ..graph.placement import Placement
 from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
 from ..graph.sizes import Size, can_emit_sizes, count_of, divide, product, shape_of
@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
     """What the matmuls of one operator must have in common."""
 
     form: str
-    map: IndexMap  # of the gathered matrix, into the gather's result
+    map: IndexMap  # of the gathered matrix, into the gather's result viewed as the matrix's dtype
     padding: Padding | None  # rows of it that the matmuls leave out
     dtypes: tuple[torch.dtype, torch.dtype]  # its own and the products'
     fast_accumulation: bool
@@ -106,9 +106,9 @@ def prove_consumers(gather: Collective, *, rows_only: bool = False) -> Consumers
         return _no_matmul(gather)
     if refusal := refuse_unsupported(gather):
         return refusal
-    chain = moves_after(gather.node)
-    maps, placement = follow_all(chain, IndexMap.identity(shape_of(gather.node))), Placement(gather, chain)
-    proofs = [_prove_use(node, maps, placement, rows_only) for node in nearby]
+    maps, placement = follow_gather(gather)
+    matmuls = map(as_matmul, nearby)
+    proofs = [each if isinstance(each, Refusal) else prove_use(each, maps, placement, rows_only) for each in matmuls]
     uses = [use for use in proofs if isinstance(use, Use)]
     if not uses:
         return next(refusal for refusal in proofs if isinstance(refusal, Refusal))
@@ -119,8 +119,19 @@ def prove_consumers(gather: Collective, *, rows_only: bool = False) -> Consumers
     return Consumers(gather, [use for use in uses if use.matrix == first.matrix], shard, maps, placement)
 
 
+def follow_gather(gather: Collective) -> tuple[dict[fx.Node, IndexMap], Placement]:
+    """The maps of the nodes that only move a gather's bytes, and where its operator can stand."""
+    chain = moves_after(gather.node, any_dtype=True)
+    return follow_all(chain, IndexMap.identity(shape_of(gather.node))), Placement(gather, chain)
+
+
+def _count_as(gather: Collective, node: fx.Node) -> Size | None:
+    """How many elements of the node's dtype the gather's result holds."""
+    return divide(product((count_of(gather.node), gather.node.meta["val"].itemsize)), node.meta["val"].itemsize)
+
+
 def _no_matmul(gather: Collective) -> Refusal:
-    reason, chain = "no matmul reads its result directly", dict.fromkeys(moves_after(gather.node))
+    reason, chain = "no matmul reads its result directly", dict.fromkeys(moves_after(gather.node, any_dtype=True))
     for reader in sorted({user for node in chain for user in node.users if user not in chain}):
         if is_fused(reader):
             return Refusal(reason, FIX_TAKEN)
@@ -130,19 +141,18 @@ def _no_matmul(gather: Collective) -> Refusal:
     return Refusal(reason, "none: no unfused matmul follows it")
 
 
-def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placement, rows_only: bool) -> Use | Refusal:
+def prove_use(matmul: Matmul, maps: dict[fx.Node, IndexMap], placement: Placement, rows_only: bool) -> Use | Refusal:
+    gather, node, (m, k, n) = placement.gather, matmul.node, matmul.shape
+
     def refuse(why: str, fix: str) -> Refusal:
         return Refusal(f"{node.name} {why}", fix, [node])
 
-    gather, matmul = placement.gather, as_matmul(node)
-    if isinstance(matmul, Refusal):
-        return matmul
-    (m, k, n), total = matmul.shape, count_of(gather.node)
     on_left = matmul.left in placement.chain
     side, operand, shape = ("left", matmul.left, (m, k)) if on_left else ("right", matmul.right, (k, n))
-    tensor, padding = operand, None
+    tensor, padding, total = operand, None, _count_as(gather, operand)
     is_whole = operand in maps and maps[operand].covers(total)
-    if operand in placement.chain and not is_whole and (cut := as_unpadded(operand, shape[1])):
+    cut = as_unpadded(operand, shape[1]) if operand in placement.chain and not is_whole else None
+    if cut and not any(map(matmuls_after, readers_of_end(cut[0]))):  # or it is the first of several chunks
         tensor, padding = cut
         shape = (product((padding.outer, padding.full)), shape[1])
     if tensor not in maps:
@@ -167,7 +177,7 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
         fix = "multiply in bfloat16, or apply alpha to the weight"
         return refuse("contracts over the gathered dimension, and could overflow before its alpha applies", fix)
     owner = base_of(tensor)
-    if not maps[owner].covers(total) or not is_dense(owner):
+    if not maps[owner].covers(_count_as(gather, owner)) or not is_dense(owner):
         why = "reads part of a tensor that repeats gathered elements"
         return refuse(why, "expand the product, and not the gathered tensor")
     sizes = [factor.size for factor in (*shard.flat, *maps[owner].flat, *whole.flat)]
@@ -212,6 +222,6 @@ def _shard_map(gather: Collective, matrix: IndexMap) -> IndexMap | None:
     if gather.ranks == 1:
         return IndexMap(((), rows, columns))
     for index, factor in enumerate(rows):
-        if holds_rank((factor,), count_of(gather.node)) and (rest := divide(factor.size, gather.ranks)) is not None:
+        if holds_rank((factor,), length(matrix.flat)) and (rest := divide(factor.size, gather.ranks)) is not None:
             return IndexMap((rows[:index], (Factor(rest, factor.stride), *rows[index + 1 :]), columns))
     return None

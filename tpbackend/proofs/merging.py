@@ -28,18 +28,28 @@ class Term(NamedTuple):
 def mergers(graph: fx.Graph) -> list[list[Term]]:
     """The terms of each sum. Only neighbours on the wire merge, so one operator can still run them apart, in order."""
     runs: dict[Any, list[list[Term]]] = defaultdict(list)
-    for collective in filter(_may_merge, collectives(graph, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)):
-        source, path = collective.inputs[0], [collective.node]
-        while (reader := only_reader(path[-1])) and _is_linear(reader) and operands(reader) == path[-1:]:
-            path.append(reader)
-        if reader and _adds_alike(reader):
-            call = (collective.kind, collective.group, collective.reduction, shape_of(source), source.meta["val"].dtype)
-            alike = runs[outermost_add(reader), call, _effect(path)]
+    for collective in collectives(graph, Kind.ALL_REDUCE, Kind.REDUCE_SCATTER):
+        if found := as_term(collective):
+            term, key = found
+            alike = runs[key]
             if not alike or passed_by(alike[-1][0].collective, alike[-1][-1].collective.node, collective.node):
                 alike.append([])
-            alike[-1].append(Term(collective, path))
+            alike[-1].append(term)
     sums = [(terms, total) for (total, *_), alike in runs.items() for terms in alike if len(terms) > 1]
     return [terms for terms, total in sums if not mutation_between(terms[0].collective.node, total)]
+
+
+def as_term(collective: Collective) -> tuple[Term, tuple[Any, ...]] | None:
+    """The reduction as a term of a sum, and a key that the terms which can merge share. It starts with that sum."""
+    source, path = collective.inputs[0], [collective.node]
+    if not _may_merge(collective):
+        return None
+    while (reader := only_reader(path[-1])) and _is_linear(reader) and operands(reader) == path[-1:]:
+        path.append(reader)
+    if not (reader and _adds_alike(reader)):
+        return None
+    call = (collective.kind, collective.group, collective.reduction, shape_of(source), source.meta["val"].dtype)
+    return Term(collective, path), (outermost_add(reader), call, _effect(path))
 
 
 def _may_merge(collective: Collective) -> bool:

@@ -1,6 +1,7 @@
 """Prove that a collective's input is a sum of matmuls, scaled, added to and rearranged."""
 
 import dataclasses
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fx import CASTS, argument
+from ..compat.fx import CASTS, argument, hint_of
 from ..graph.chains import follow, moves_elements, operands, reachable
 from ..graph.collectives import Collective, Kind
 from ..graph.index_map import IndexMap, is_dense
@@ -44,8 +45,14 @@ class Sum:
 
     @property
     def inputs(self) -> list[fx.Node]:
-        extras = [extra.tensor for extra in (*self.scales, *self.addends) if extra.tensor is not None]
+        extras = [node for extra in (*self.scales, *self.addends) for node in extra.inputs]
         return [*(side for matmul in self.matmuls for side in (matmul.left, matmul.right)), *extras]
+
+    @property
+    def work(self) -> int:
+        """Its multiplications, in the example inputs. Peers cannot see which matmuls overlap, so hints may decide."""
+        shapes = [(*each.left.meta["val"].shape, each.node.meta["val"].shape[-1]) for each in self.matmuls]
+        return sum(math.prod(hint_of(size) or 0 for size in shape) for shape in shapes)
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,7 @@ class Partial:
 
 def prove_partial(collective: Collective, *, transposed: bool = False) -> Partial | Refusal:
     source = collective.inputs[0]
-    candidates = reachable(source, _parents)
+    candidates = linear_sources(source)
     if not any(node.target in MATMULS for node in candidates):
         return _no_matmul(candidates)
     if refusal := refuse_unsupported(collective):
@@ -167,6 +174,11 @@ def _no_matmul(candidates: list[fx.Node]) -> Refusal:
             fix = f"move {describe(end)} after the collective or into the matmul's operands, if the model allows"
             return Refusal(_NO_MATMUL.reason, fix, [end])
     return Refusal(_NO_MATMUL.reason, "none: no unfused matmul comes before it")
+
+
+def linear_sources(node: fx.Node) -> list[fx.Node]:
+    """`node`, and all that it may be a linear function of, in graph order."""
+    return reachable(node, _parents)
 
 
 def _parents(node: fx.Node) -> list[fx.Node]:
@@ -249,7 +261,23 @@ def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal
     if None in scales:
         return Refusal(f"a scale of {node.name} is on another device", "put the scale on the matmul's device", [node])
     held = Held(Sum(node, shape, (matmul,), tuple(filter(None, scales))), order)
-    return held if matmul.addend is None else _with_term(node, held, matmul.addend, matmul.beta, found)
+    if matmul.addend is None:
+        return held
+    return _added_to_heavier(held, found) or _with_term(node, held, matmul.addend, matmul.beta, found)
+
+
+def _added_to_heavier(held: Held, found: Found) -> Held | None:
+    """Where an `addmm` cannot share an accumulator with its addend's heavier sum, its own product joins that sum."""
+    (matmul,), node = held.sum.matmuls, held.sum.root
+    other = found.get(matmul.addend)  # type: ignore[arg-type]
+    if not isinstance(other, Held) or other.sum.work <= held.sum.work or _share_an_accumulator(held, other):
+        return None
+    # In float16, the product alone could overflow.
+    separable = node.target is aten.addmm.default and matmul.beta == 1 and node.meta["val"].dtype != torch.float16
+    if not separable or not other.is_whole or other.map.shape != shape_of(node):
+        return None
+    addends = (*other.sum.addends, Extra(node, 1, Varies.BY_BOTH, other.map, matmul))
+    return Held(dataclasses.replace(other.sum, root=node, addends=addends), other.map, (argument(node, "self"),))
 
 
 def _moved(node: fx.Node, found: Found) -> Held | Refusal:
@@ -273,13 +301,13 @@ def _moved(node: fx.Node, found: Found) -> Held | Refusal:
 
 
 def _added(node: fx.Node, found: Found) -> Held | Refusal:
-    """Extend the later term's sum, so that what cannot join it has been computed by then."""
+    """Extend the sum with the most work to overlap, or the later one. What cannot join it becomes an addend."""
     (first, second), alpha = node.args[:2], argument(node, "alpha")
     if isinstance(alpha, int | float):
         factor = _SIGNS[node.target] * alpha
         orders: list[tuple[Any, Any]] = [(first, second), (second, first)] if factor == 1 else [(first, second)]
         sums = [(term, held, other) for term, other in orders if isinstance(held := found.get(term), Held)]
-        for term, held, other in sorted(sums, key=operator.itemgetter(0), reverse=True):
+        for term, held, other in sorted(sums, key=lambda each: (each[1].is_whole, each[1].sum.work, each[0]))[::-1]:
             if shape_of(term) == shape_of(node):
                 return _with_term(node, dataclasses.replace(held, parents=(term,)), other, factor, found)
     fix = "apply the sign or the factor to an operand, and broadcast after the collective"

@@ -10,6 +10,7 @@ from ..graph.chains import as_piece, follow_all, moves_after, operands
 from ..graph.collectives import Collective
 from ..graph.index_map import Factor, IndexMap, is_dense, merged
 from ..graph.matmuls import matmuls_before
+from ..graph.padding import keeps_only_start, readers_of_end
 from ..graph.refusals import FIX_PADDING, Refusal, blame
 from ..graph.sizes import Size, count_of, product
 from .gathers import holds_rank
@@ -59,10 +60,17 @@ def prove_gathered_product(gather: Collective) -> GatheredProduct | Refusal | No
 
 
 def _unpads(node: fx.Node, maps: dict[fx.Node, IndexMap], total: Size, shard: Size) -> bool:
-    """Every rank sees the slice that follows an uneven gather, but only some see a pad before it."""
-    if node.target is not aten.slice.Tensor or count_of(node) == count_of(operands(node)[0]):
+    """Every rank sees the slice that follows an uneven gather, but only some see a pad before it.
+
+    That slice drops the end of the joined shards, or of one shard, and nothing else reads that end.
+    """
+    if (
+        not keeps_only_start(node)
+        or count_of(whole := operands(node)[0]) not in (total, shard)
+        or readers_of_end(whole)
+    ):
         return False
-    piece, whole = as_piece(node), maps.get(operands(node)[0])
-    if piece is None or whole is None or not whole.covers(total):
+    piece, index_map = as_piece(node), maps.get(whole)
+    if piece is None or index_map is None or not index_map.covers(total):
         return True
-    return holds_rank(whole.axes[piece.dim], total) and count_of(node) != shard
+    return holds_rank(index_map.axes[piece.dim], total) and count_of(node) != shard

@@ -160,14 +160,45 @@ def _store_parts(
 
 
 @triton.jit
+def _load_weights(
+    address: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    words: tl.tensor,
+    span: tl.tensor,
+    parts: tl.constexpr,
+    ratio: tl.constexpr,
+) -> tl.tuple:
+    """As `_load_parts`, of a row that has `ratio` words for each word of the others."""
+    loaded = ()
+    for part in tl.static_range(parts):
+        across = columns + part * span
+        for word in tl.static_range(ratio):
+            loaded += (tl.load(_words(address) + across * ratio + word, mask & (across < words), 0),)  # type: ignore[assignment]
+    return loaded
+
+
+@triton.jit
 def _add_and_normalize(
-    row: tl.tuple, residual: tl.tuple, weight: tl.tuple, words: tl.tensor, epsilon: float, dtype: tl.constexpr
+    row: tl.tuple,
+    residual: tl.tuple,
+    weight: tl.tuple,
+    words: tl.tensor,
+    epsilon: float,
+    weight_offset: float,
+    dtype: tl.constexpr,
+    weight_dtype: tl.constexpr,
+    adds: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple]:
-    """The parts of `row + residual`, and of its RMSNorm. Lanes past the row's end must hold zeros."""
+    """The parts of `row`, plus `residual` if it `adds`, and of their RMSNorm. Lanes past the end must hold zeros."""
     count: tl.constexpr = 64 // dtype.primitive_bitwidth
+    per_word: tl.constexpr = 64 // weight_dtype.primitive_bitwidth
     hidden, normed, squares = (), (), tl.zeros(row[0].shape, tl.float32)
     for part in tl.static_range(len(row)):
-        hidden += (_summed((row[part], residual[part]), tl.full((), 1, tl.int32), dtype),)  # type: ignore[assignment]
+        if adds:
+            hidden += (_summed((row[part], residual[part]), tl.full((), 1, tl.int32), dtype),)  # type: ignore[assignment]
+        else:
+            hidden += (row[part],)  # type: ignore[assignment]
         for which in tl.static_range(count):
             element = _element(hidden[part], which, dtype)
             squares += element * element
@@ -175,7 +206,8 @@ def _add_and_normalize(
     for part in tl.static_range(len(row)):
         packed = tl.zeros(row[0].shape, tl.int64)
         for which in tl.static_range(count):
-            element = _element(hidden[part], which, dtype) * scale * _element(weight[part], which, dtype)
+            factor = _element(weight[(part * count + which) // per_word], which % per_word, weight_dtype)
+            element = _element(hidden[part], which, dtype) * scale * (factor + weight_offset)
             packed |= _placed(ptx.round_to(element, dtype), which)
         normed += (packed,)  # type: ignore[assignment]
     return hidden, normed
@@ -190,6 +222,7 @@ def exchange_packets(
     weight: tl.int64,
     normed: tl.int64,
     epsilon: float,
+    weight_offset: float,
     signature: tl.int32,
     timeout_ns: tl.int64,
     words: tl.int32,
@@ -203,6 +236,8 @@ def exchange_packets(
     block: tl.constexpr,
     dtype: tl.constexpr,
     normalizes: tl.constexpr,
+    weight_dtype: tl.constexpr,
+    adds: tl.constexpr,
     hopper: tl.constexpr,
 ) -> None:
     """Matrices are addresses of rows of `words` 64-bit words, each cut into `chunks` pieces, one for each program.
@@ -233,8 +268,9 @@ def exchange_packets(
     else:
         sent = _load_parts(source + start, columns, mask, words, span, parts)
     if normalizes:
-        residuals = _load_parts(residual + start, columns, mask, words, span, parts)
-        weights = _load_parts(weight, columns, mask, words, span, parts)
+        ratio: tl.constexpr = weight_dtype.primitive_bitwidth // dtype.primitive_bitwidth
+        residuals = _load_parts(residual + start, columns, mask, words, span, parts if adds else 0)
+        weights = _load_weights(weight, columns, mask, words, span, parts, ratio)
 
     if way == TWO_SHOT:
         total = _summed(_swap(slots, 2 * piece * span + lanes, mask, sent, rank, mirrored), divisor, dtype)
@@ -250,7 +286,9 @@ def exchange_packets(
             _store_parts(out + start * ranks + peer * words * 8, columns, mask, words, span, (result[peer],))
     else:
         if normalizes:
-            result, scaled = _add_and_normalize(result, residuals, weights, words, epsilon, dtype)
+            result, scaled = _add_and_normalize(
+                result, residuals, weights, words, epsilon, weight_offset, dtype, weight_dtype, adds
+            )
             _store_parts(normed + start, columns, mask, words, span, scaled)
         _store_parts(out + start, columns, mask, words, span, result)
 
@@ -263,16 +301,23 @@ def add_and_normalize(
     weight: tl.int64,
     normed: tl.int64,
     epsilon: float,
+    weight_offset: float,
     words: tl.int32,
     block: tl.constexpr,
     dtype: tl.constexpr,
+    weight_dtype: tl.constexpr,
+    adds: tl.constexpr,
 ) -> None:
-    """The same norm alone, after an all-reduce that took another path."""
+    """The same norm alone, after an all-reduce that took another path. `out` is `source`, unless it `adds`."""
     columns, start = tl.arange(0, block), tl.program_id(0).to(tl.int64) * words * 8
     mask = columns < words
     row = _load_parts(source + start, columns, mask, words, words, 1)
-    residuals = _load_parts(residual + start, columns, mask, words, words, 1)
-    weights = _load_parts(weight, columns, mask, words, words, 1)
-    hidden, scaled = _add_and_normalize(row, residuals, weights, words, epsilon, dtype)
-    _store_parts(out + start, columns, mask, words, words, hidden)
+    ratio: tl.constexpr = weight_dtype.primitive_bitwidth // dtype.primitive_bitwidth
+    residuals = _load_parts(residual + start, columns, mask, words, words, 1 if adds else 0)
+    weights = _load_weights(weight, columns, mask, words, words, 1, ratio)
+    hidden, scaled = _add_and_normalize(
+        row, residuals, weights, words, epsilon, weight_offset, dtype, weight_dtype, adds
+    )
+    if adds:
+        _store_parts(out + start, columns, mask, words, words, hidden)
     _store_parts(normed + start, columns, mask, words, words, scaled)

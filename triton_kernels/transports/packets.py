@@ -18,9 +18,33 @@ _SHOT_BYTES = 16 << 10
 
 
 class Norm(NamedTuple):
-    residual: torch.Tensor
-    weight: torch.Tensor
+    """An RMSNorm that scales by `weight + weight_offset`."""
+
+    residual: torch.Tensor | None
+    weight: torch.Tensor  # in the rows' dtype, or in float32
     epsilon: float
+    weight_offset: float = 0.0
+
+
+class NormArguments(NamedTuple):
+    """A norm as its kernels take it: three addresses, two numbers and two constants."""
+
+    residual: int = 0
+    weight: int = 0
+    normed: int = 0
+    epsilon: float = 0.0
+    weight_offset: float = 0.0
+    weight_dtype: torch.dtype | None = None  # by default the rows'
+    adds: bool = True
+
+    @classmethod
+    def of(cls, norm: Norm, normed: torch.Tensor) -> "NormArguments":
+        residual, weight, epsilon, offset = norm
+        addresses = (0 if residual is None else residual.data_ptr(), weight.data_ptr(), normed.data_ptr())
+        return cls(*addresses, epsilon, offset, weight.dtype, residual is not None)
+
+    def constants(self, dtype: torch.dtype) -> tuple[object, bool]:
+        return TRITON_DTYPES[self.weight_dtype or dtype], self.adds
 
 
 class Exchange(NamedTuple):
@@ -84,22 +108,32 @@ def _block(lanes: int, per_thread: int) -> tuple[int, int]:
 
 
 def exchanging(
-    chip: Chip, call: Call, exchange: Exchange, source: torch.Tensor, out: torch.Tensor, norm: tuple[float, ...] = ()
+    chip: Chip,
+    call: Call,
+    exchange: Exchange,
+    source: torch.Tensor,
+    out: torch.Tensor,
+    norm: NormArguments | None = None,
 ) -> Launch:
-    """To fuse a `norm`, give the addresses of its residual, its weight and its result, and then its epsilon."""
     way, ranks, rows, words, average = exchange
     span, chunks = exchange.cut(whole_rows=bool(norm))
     block, warps = _block(span, per_thread=1)
-    memory = (call.state, source.data_ptr(), out.data_ptr(), *(norm or (0, 0, 0, 0.0)))
+    memory = (call.state, source.data_ptr(), out.data_ptr(), *(norm or NormArguments())[:5])
     arguments = (*memory, call.signature, call.timeout_ns, words, span, chunks, ranks if average else 1)
     dtype = None if way == GATHER.value else TRITON_DTYPES[source.dtype]
-    constants = (call.rank, call.mirrored, way, ranks, block, dtype, bool(norm), chip.hopper)
+    of_norm = norm.constants(source.dtype) if norm else (None, False)
+    constants = (call.rank, call.mirrored, way, ranks, block, dtype, bool(norm), *of_norm, chip.hopper)
     return Launch(exchange_packets, rows * chunks, arguments, constants, Build(warps, launch_pdl=chip.hopper))
 
 
 def _in_words(tensor: torch.Tensor) -> torch.Tensor:
     aligned = tensor.is_contiguous() and tensor.data_ptr() % WORD == 0
     return tensor if aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _norm_in_words(norm: Norm) -> Norm:
+    residual = None if norm.residual is None else _in_words(norm.residual)
+    return norm._replace(residual=residual, weight=_in_words(norm.weight))
 
 
 def swap(call: Call, exchange: Exchange, source: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -110,26 +144,28 @@ def swap(call: Call, exchange: Exchange, source: torch.Tensor, shape: tuple[int,
 
 
 def reduce_and_normalize(call: Call, exchange: Exchange, source: torch.Tensor, norm: Norm) -> list[torch.Tensor]:
-    """The all-reduce plus the residual, and the RMSNorm of that."""
+    """The all-reduce plus any residual, and the RMSNorm of that."""
     if exchange.cut(whole_rows=True)[1] > 1:
         return normalize(swap(call, exchange, source, source.shape), norm, call.stream)
-    source, residual, weight = _in_words(source), _in_words(norm.residual), _in_words(norm.weight)
+    source, norm = _in_words(source), _norm_in_words(norm)
     hidden, normed = torch.empty_like(source), torch.empty_like(source)
-    fused = (residual.data_ptr(), weight.data_ptr(), normed.data_ptr(), norm.epsilon)
+    fused = NormArguments.of(norm, normed)
     steps.run([exchanging(chip_of(source.device), call, exchange, source, hidden, fused)], source.device, call.stream)
     return [hidden, normed]
 
 
-def normalizing(addresses: list[int], epsilon: float, rows: int, words: int, dtype: torch.dtype) -> Launch:
+def normalizing(hidden: int, norm: NormArguments, rows: int, words: int, dtype: torch.dtype) -> Launch:
+    """`hidden` is the address of the rows, to which it adds any residual."""
     block, warps = _block(words, per_thread=4)
-    return Launch(add_and_normalize, rows, (*addresses, epsilon, words), (block, TRITON_DTYPES[dtype]), Build(warps))
+    constants = (block, TRITON_DTYPES[dtype], *norm.constants(dtype))
+    return Launch(add_and_normalize, rows, (hidden, hidden, *norm[:5], words), constants, Build(warps))
 
 
 def normalize(total: torch.Tensor, norm: Norm, stream: int) -> list[torch.Tensor]:
     """The same results from the all-reduce's, which they may overwrite."""
-    hidden, residual, weight = _in_words(total), _in_words(norm.residual), _in_words(norm.weight)
+    hidden, norm = _in_words(total), _norm_in_words(norm)
     normed, (rows, n) = torch.empty_like(hidden), hidden.shape
-    addresses = [each.data_ptr() for each in (hidden, hidden, residual, weight, normed)]
-    launch = normalizing(addresses, norm.epsilon, rows, n * hidden.itemsize // WORD, hidden.dtype)
+    words = n * hidden.itemsize // WORD
+    launch = normalizing(hidden.data_ptr(), NormArguments.of(norm, normed), rows, words, hidden.dtype)
     steps.run([launch], hidden.device, stream)
     return [hidden, normed]
