@@ -8,7 +8,7 @@ from tpbackend import Context, Stage, ops, proofs
 from .chunks import joining_products
 from .products import emit_product, remove_product
 
-_NOT_IN_TRITON = tg.Refusal("outside the Triton kernels, Inductor's own is the quicker")
+_NOT_IN_TRITON = tg.Refusal("outside the Triton kernels, Inductor's own is the quicker", "none: it would gain nothing")
 
 
 class MatmulAllReduce:

@@ -21,11 +21,21 @@ _ADDS = (aten.add.Tensor, aten.add.Scalar)
 _ROOTS = (aten.rsqrt.default, aten.sqrt.default)
 _LAYER_NORMS = (aten.native_layer_norm.default, aten.var_mean.correction)
 
-_OTHER_FORM = Refusal("it is not x * rsqrt(mean(x ** 2) + epsilon) * weight in float32, of the sum and any residual")
-_ALSO_READ = Refusal("what lies between is read elsewhere too, as by a backward graph")
-_OTHER_AXES = Refusal("it does not normalise each row of the product by itself")
-_NO_WEIGHT = Refusal("it has no weight")
-_NO_EPSILON = Refusal("its epsilon is not given as a constant")
+_OTHER_FORM = Refusal(
+    "it is not x * rsqrt(mean(x ** 2) + epsilon) * weight in float32, of the sum and any residual",
+    "write it in that form, if the model allows",
+)
+_ALSO_READ = Refusal(
+    "what lies between is read elsewhere too, as by a backward graph", "in inference, let only the norm read its steps"
+)
+_OTHER_AXES = Refusal(
+    "it does not normalise each row of the product by itself", "normalise over the last dimension, if the model allows"
+)
+_LAYER_NORM = Refusal("it is a LayerNorm, and the kernels have only RMSNorm", "none: only an RMSNorm joins")
+_NO_WEIGHT = Refusal("it has no weight", "give it a weight of ones")
+_NO_EPSILON = Refusal(
+    "its epsilon is not given as a constant", "give epsilon as a number, and compile without dynamic=True"
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ def refuse_norm(partial: Partial) -> Refusal | None:
     norm = next((node for node in nearest(partial.collective.node, onwards, 48) if node.target in norms), None)
     if norm is None or isinstance(refusal := _prove(partial), Norm):
         return None
-    return Refusal("it is a LayerNorm, and the kernels have only RMSNorm") if norm.target in _LAYER_NORMS else refusal
+    return _LAYER_NORM if norm.target in _LAYER_NORMS else refusal
 
 
 def _prove(partial: Partial) -> Norm | Refusal:
@@ -76,7 +86,10 @@ def _prove(partial: Partial) -> Norm | Refusal:
     if reader and reader.target is aten.add.Tensor:
         hidden, residual = reader, _other_operand(reader, chain[-1])
         if residual is None or argument(hidden, "alpha") != 1 or not _is_like(residual, hidden, chain[-1]):
-            return Refusal("what is added before it is not a residual of the product's shape and dtype")
+            return Refusal(
+                "what is added before it is not a residual of the product's shape and dtype",
+                "add one tensor of that shape and dtype, if the model allows",
+            )
     if isinstance(steps := _norm_of(hidden), Refusal):
         return steps
     if len(partial.held.map.flat) > 1 or shape_of(hidden)[-1:] != partial.held.shape[1:]:
@@ -84,19 +97,25 @@ def _prove(partial: Partial) -> Norm | Refusal:
     weight, offset, to_weight = _weight_of(steps.factor, _dtype(hidden))
     fits = _dtype(weight) in (_dtype(hidden), torch.float32) and _device(weight) == _device(hidden)
     if not fits or shape_of(weight) != shape_of(hidden)[-1:]:
-        return Refusal("its weight is not one value for each column, in the product's dtype or in float32")
+        return Refusal(
+            "its weight is not one value for each column, in the product's dtype or in float32", "give it such a weight"
+        )
     normed, inside = max(steps.nodes), {*steps.nodes, *chain, hidden, *partial.nodes}
     if not _is_like(normed, hidden) or not (is_contiguous(hidden) and is_contiguous(normed)):
-        return Refusal("its result is not contiguous, or not in the product's dtype")
+        return Refusal("its result is not contiguous, or not in the product's dtype", "cast its result to that dtype")
     # An in-place all-reduce copies its result over the product, which is no reading of it.
     read_elsewhere = any(user not in inside for node in inside - {hidden, normed} for user in node.users)
     if read_elsewhere or not inside.isdisjoint((residual, weight)):
         return _ALSO_READ
     late = needed_since(reduce, filter(None, (residual, weight)))
     if not all(may_precede(node, partial.collective) for node in late):
-        return Refusal("its weight or its residual is not ready when the all-reduce starts")
+        return Refusal(
+            "its weight or its residual is not ready when the all-reduce starts", "compute them before the all-reduce"
+        )
     if mutation_between(min([reduce, *to_weight]), normed):
-        return Refusal("the program writes to memory before it")
+        return Refusal(
+            "the program writes to memory before it", "move that write before the all-reduce or after the norm"
+        )
     nodes = [*{*steps.nodes, *chain, hidden, *to_weight}]
     return Norm(hidden, normed, residual, weight, steps.epsilon, nodes, late, offset)
 
