@@ -5,7 +5,8 @@ if __name__ != "tpbackend.passes":
 
 from tpbackend import Pass, hookimpl, ops
 
-from .all_gather_matmul import AllGatherContraction, AllGatherMatmul, BypassBuffers, KeepHiddenGathers
+from .all_gather_matmul import AllGatherChunks, AllGatherContraction, AllGatherMatmul, BypassBuffers, KeepHiddenGathers
+from .bundle_all_reduces import BundleAllReduces
 from .collective_inplacing import CollectiveInplacing, CopySharedInputs
 from .fill_empty_pads import FillEmptyPads
 from .matmul_all_gather import MatmulAllGather
@@ -24,12 +25,14 @@ def tpbackend_passes() -> list[Pass]:
         MergeCollectives(),
         BypassBuffers(),
         KeepHiddenGathers(),
-        # A matmul fuses once, with the first of these five that can take it. The best overlaps lead.
+        # A matmul fuses once, with the first of these that can take it. The best overlaps lead.
         AllGatherMatmul(),
         MatmulReduceScatter(),
+        BundleAllReduces(),
         MatmulAllReduce(),
         AllGatherContraction(),
         MatmulAllGather(),
+        AllGatherChunks(),
         OverlapScheduling(),
         GuardMergedCollectives(),
         CollectiveInplacing(),
@@ -42,4 +45,5 @@ def tpbackend_ops() -> list[type[ops.FusedOp]]:
     return [
         *(ops.AllGatherMatmul, ops.MatmulReduceScatter, ops.MatmulAllReduce, ops.MatmulAllReduceNorm),
         *(ops.MatmulAllGather, ops.MergedReduction, ops.DeferAllGather, ops.DeferredAllGather),
+        ops.MatmulAllReduceBundle,
     ]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.chains import apply, chains
-from tpbackend.graph.chains import follow
+from tpbackend.graph.chains import follow, follow_all, moves_after
 from tpbackend.graph.index_map import Factor, IndexMap
 from tpbackend.graph.sizes import shape_of
 from tpbackend.graph.views import rearrange
@@ -77,6 +77,31 @@ def test_rearrange_turns_one_order_into_another(data, shape):
         output.args = ((rearrange(output, have, shape_of(want), have=maps[have].flat, want=maps[want].flat), want),)
         module.recompile()
         assert torch.equal(*module(arange(shape)))
+
+
+@pytest.mark.parametrize(("old", "new"), [(torch.uint8, torch.int16), (torch.int32, torch.int16)])
+def test_map_after_a_view_as_another_dtype_counts_that_dtypes_elements(old, new):
+    proven = []
+
+    @settings(max_examples=60)
+    @given(st.data(), shapes)
+    def check(data, shape):
+        shape = (*shape, 4)
+        steps, source = data.draw(chains(shape)), arange((math.prod(shape) * old.itemsize // 2,)).to(new).view(old)
+        moved = apply(steps, source.view(shape))
+        if not moved.ndim or moved.shape[-1] * old.itemsize % 2:
+            return
+        module = make_fx(lambda x: apply(steps, x).clone(memory_format=torch.contiguous_format).view(new))(
+            source.view(shape)
+        )
+        first, *_, output = module.graph.nodes
+        maps = follow_all(moves_after(first, any_dtype=True), IndexMap.identity(shape))
+        proven.append(output.args[0] in maps)
+        if proven[-1]:
+            assert torch.equal(positions(maps[output.args[0]]), module(source.view(shape)).long())
+
+    check()
+    assert 0.2 < sum(proven) / len(proven) < 1
 
 
 def test_split_and_cat_move_the_rank_between_the_batch_and_the_sequence():

@@ -30,7 +30,7 @@ products.scaled_mm = scaled_mm
 _MOST_PLANS = 4096  # of a group
 _SCALARS = {torch.Tensor: "Tensor", torch.dtype: "ScalarType", bool: "bool", int: "SymInt", float: "float", str: "str"}
 _LISTS = {Sequence[torch.Tensor]: "Tensor[]", Sequence[torch.Tensor | None]: "Tensor?[]", Sequence[int]: "SymInt[]"}
-_TYPES = _SCALARS | _LISTS
+_TYPES = _SCALARS | _LISTS | {torch.Tensor | None: "Tensor?"}
 
 _library = torch.library.Library("tpbackend", "DEF")
 _declared: dict[str, type[FusedOp]] = {}
