@@ -6,6 +6,7 @@ from ..runtime.messages import Message
 from ..triton_kernels.launch.scaled_rows import packed as pack_scales
 from .all_reduce import MatmulAllReduce, MatmulAllReduceNorm
 from .all_to_all import AllToAllMatmul, MatmulAllToAll
+from .bundle import MatmulAllReduceBundle
 from .declaration import FusedOp, Settings
 from .deferred import DeferAllGather, DeferredAllGather
 from .dispatch import call, operator_of
