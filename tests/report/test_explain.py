@@ -129,8 +129,13 @@ def test_left_collectives_say_why_and_what_to_change():
     assert "no matmul reads its result directly" in rows[0].reason
     assert rows[0].fix.startswith("apply sin (sin.default) to each shard before the gather")
     assert rows[0].fix.endswith(f"(see test_explain.py:{line_of(program, '.sin()')})")
-    assert rows[1].fix.startswith("move relu (relu.default) after the collective")
-    fixes = ["reduce with sum or avg", "multiply in one of bfloat16", "multiply in one of", "none: no unfused matmul"]
+    assert rows[1].fix.startswith("none: what is sent comes from relu (relu.default)")
+    fixes = [
+        "none: the kernels only add",
+        "multiply in one of bfloat16",
+        "multiply in one of",
+        "none: no unfused matmul",
+    ]
     assert [row.fix[: len(fix)] for row, fix in zip(rows[2:], fixes, strict=True)] == fixes
 
 
@@ -162,7 +167,7 @@ def test_collectives_that_a_break_parts_from_their_matmuls_name_it():
         place = f"test_explain.py:{line_of(program, call)}"
         assert place in row.graph_break
         assert cause in row.graph_break
-        assert row.fix == f"remove the graph break at {place}"
+        assert row.fix == f"remove the graph break at {place}, if a matmul lies beyond it"
 
 
 @pytest.mark.versions
@@ -215,6 +220,7 @@ def test_hooks_of_the_compiled_module_are_named_as_the_cause():
     block.up = torch.nn.Linear(6, 4)
     block.down = torch.nn.Linear(4, 6)
     block.register_forward_pre_hook(lambda module, inputs: gather(inputs[0]))
+    block.compile(backend="tpbackend")
     (row,) = explain(block, x.detach()).rows
     assert "hooks" in row.graph_break
     assert "parent" in row.fix

@@ -62,7 +62,7 @@ def test_all_three_forms_show_the_outcome_the_reason_the_fix_and_the_estimate(tm
     for text in (str(report), str(data), page.text):
         assert all(
             part in text
-            for part in (data["rows"][0]["estimate"], "does not come directly", "move relu", "reduce_scatter")
+            for part in (data["rows"][0]["estimate"], "does not come directly", "comes from relu", "reduce_scatter")
         )
     before, after = ([style for style in styles if style != "other"] for styles in page.drawings)
     assert (before, after) == (["unfused", "matmul", "matmul", "unfused"], ["fused", "matmul", "unfused"])
@@ -74,7 +74,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing(tmp_path):
     report = optimized()
     ((_, record),) = report._drawings
     for key, location in record.locations.items():
-        record.locations[key] = location._replace(module=f"a.{AWKWARD}", module_class="Linear", code=AWKWARD)
+        record.locations[key] = location._replace(module=f"a.{AWKWARD}", linear=AWKWARD, code=AWKWARD)
     texts = dict.fromkeys(("group", "module", "file", "code", "reason", "fix", "estimate"), AWKWARD)
     rows = tuple(dataclasses.replace(row, fused_with=(AWKWARD,), **texts) for row in report.rows)
     drawings = (Drawing(AWKWARD, record),)

@@ -12,7 +12,7 @@ from .sizes import has_known_size, shape_of
 from .wire import between, started_beside
 
 # Fixes that several proofs give. One that starts with "none" says that there is nothing to gain.
-FIX_SIZES = "pad it to a size that does not depend on data, or compile with dynamic=False"
+FIX_SIZES = "if data decides a size, pad to a fixed one; otherwise compile with dynamic=False"
 FIX_TAKEN = "none: a matmul fuses only once"
 FIX_PADDING = "pad the sharded dimension to a multiple of the ranks"
 

@@ -14,7 +14,7 @@ from ..graph.refusals import Refusal
 from ..ops.declaration import FusedOp, Settings
 from ..ops.dispatch import register
 from .options import Options
-from .records import Entry, Note, Record, operator_name
+from .records import Entry, Note, Record
 from .verifier import note_replaced
 
 Proof = TypeVar("Proof")
@@ -43,9 +43,8 @@ class Context:
     def fused(self, collective: Collective, how: str = "", matmuls: Sequence[Matmul] = ()) -> None:
         names = tuple(matmul.node.name for matmul in matmuls)
         text = ", ".join(filter(None, [f"with {', '.join(names)}" if names else "", how]))
-        entry = self._note(collective, text, nodes=names, is_routine=not how)
-        entry.outcome = "fused"
-        entry.matmuls = [(operator_name(matmul.node), self._record.locate(matmul.node)) for matmul in matmuls]
+        self._note(collective, text, nodes=names, is_routine=not how)
+        self._record.fuse(collective, [matmul.node for matmul in matmuls])
 
     def in_place(self, collective: Collective, how: str) -> None:
         self._note(collective, how).outcome = "in place"
@@ -68,7 +67,7 @@ class Context:
     def obstacle(self, collective: Collective) -> Refusal | None:
         """What rules out a fused operator in the collective's place, whatever the graph around it."""
         if reason := self._left_groups.get(collective.group or ""):
-            fix = "use a group of up to 8 ranks with peer access, on one host"
+            fix = "use a group of up to 8 ranks on one host, and allow its GPUs peer access"
             return Refusal(f"its group cannot fuse: {reason}", fix)
         return self._obstacle
 

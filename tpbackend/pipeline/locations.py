@@ -5,16 +5,19 @@ import linecache
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from ..compat.inductor import graph_modules
+from ..graph.matmuls import MATMULS, factors_of
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?! *File ") +(.*))?')
-_PLUMBING = {"L", "G", "getattr", "_modules", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_ACCESSORS = {"L", "G", "getattr", "_modules", "cell_contents"}
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _TORCH, _OURS = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_USERS = (_TORCH + os.sep, _OURS + os.sep, "<eval_with_key>", "<frozen ")
 _LONGEST_LINE = 200
@@ -26,6 +29,7 @@ class Location(NamedTuple):
     file: str = ""
     line: int = 0
     code: str = ""
+    linear: str = ""  # a short name for the module if it is a linear layer, as in `up_proj` or `q_proj.lora_A.default`
 
     @property
     def place(self) -> str:
@@ -33,7 +37,8 @@ class Location(NamedTuple):
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_THE_USERS)
+    """torchtitan calls its collectives through the package spmd_types."""
+    return not file.startswith(_NOT_THE_USERS) and f"{os.sep}spmd_types{os.sep}" not in file
 
 
 def users_line(frames: Iterable[tuple[str, int, str | None]]) -> Location:
@@ -50,20 +55,42 @@ def users_line(frames: Iterable[tuple[str, int, str | None]]) -> Location:
 
 
 def plain_path(path: str) -> str:
-    return ".".join(part for part in re.findall(r"\w+", path) if part not in _PLUMBING)
+    """Without the steps, such as `__dict__`, by which Dynamo reached a module."""
+    parts = re.findall(r"\w+", re.sub(r"__closure__\[\d+]", "", path))
+    return ".".join(part for part in parts if not (part in _ACCESSORS or part in _WRAPPERS or part.startswith("__")))
+
+
+def _linear_name(modules: Sequence[tuple[str, str]]) -> str:
+    """The path from the nearest module that is no linear layer. An adapter is a linear layer inside another."""
+    path, kind = plain_path(modules[-1][0]), modules[-1][1]
+    if "Linear" not in kind or "." not in path:
+        return ""
+    holders = [plain_path(outer) for outer, outer_kind in modules if "Linear" not in outer_kind]
+    holder = next((each for each in reversed(holders) if path.startswith(f"{each}.")), path.partition(".")[0])
+    parts = path.removeprefix(f"{holder}.").split(".")
+    own = list(takewhile(lambda part: not part.isdigit(), reversed(parts)))  # layers differ in their numbers
+    return ".".join(reversed(own)) if own else f"{kind}.{parts[-1]}"
 
 
 @functools.lru_cache(maxsize=4096)
-def _location(trace: str, path: str, module_class: str) -> Location:
+def _location(trace: str, modules: tuple[tuple[str, str], ...]) -> Location:
+    """`modules` are paths with the names of their classes, from the outermost in."""
     frames = [(file, int(line), code) for file, line, code in reversed(_FRAME.findall(trace))]
-    return users_line(frames)._replace(module=plain_path(path), module_class=module_class)
+    path, kind = modules[-1]
+    return users_line(frames)._replace(module=plain_path(path), module_class=kind, linear=_linear_name(modules))
 
 
 def location_of(node: fx.Node) -> Location:
     """A backward node has the location of the forward call that it differentiates."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    path, owner = next(reversed(stack.values())) if stack else ("", "")
-    return _location(node.meta.get("stack_trace") or "", path, getattr(owner, "__name__", str(owner)))
+    if not stack and node.target in MATMULS:
+        # Where Inductor folds a linear layer and an add into one addmm, only the weight's transpose names the layer.
+        weight = factors_of(node)[1]
+        if weight and weight.name.startswith("permute") and (layer := location_of(weight)).linear:
+            return layer
+    calls = stack.values() if stack else [("", "")]
+    modules = tuple((path, getattr(kind, "__name__", str(kind))) for path, kind in calls)
+    return _location(node.meta.get("stack_trace") or "", modules)
 
 
 class Program:

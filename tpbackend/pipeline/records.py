@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -18,9 +18,11 @@ from ..ops.dispatch import operator_of
 from ..ops.plans import estimate
 from .locations import Location, location_of
 from .options import Options
+from .overlap import Overlap
 
 MOST_DRAWN = 500  # nodes of a graph, which is two or three layers of a transformer
-_FUSING_PASS = {
+NO_PASS = "none: no built-in pass fuses this kind of collective"
+FUSING_PASS = {
     "all_gather": "all_gather_matmul",
     "reduce_scatter": "matmul_reduce_scatter",
     "all_reduce": "matmul_all_reduce",
@@ -52,6 +54,7 @@ class Entry:
     outcome: str = "left"
     notes: list[Note] = field(default_factory=list)
     matmuls: list[tuple[str, Location]] = field(default_factory=list)  # that it is fused with, by operator
+    overlap: float | None = None  # their share of the work of all the matmuls beside it that nothing else has taken
     merged_into: Entry | None = None
     on_purpose: bool = False  # it is to stay unfused, and `strict` accepts that
     group_obstacle: str = ""  # why its group will never fuse, if only that keeps it unfused
@@ -65,7 +68,9 @@ class Entry:
 
     @property
     def reason(self) -> str:
-        return "; ".join(f"{note.source}: {note.text}" for note in self.notes) or "no pass that is switched on fuses it"
+        if self.notes:
+            return "; ".join(f"{note.source}: {note.text}" for note in self.notes)
+        return "no pass that is switched on fuses it" if self.kind in FUSING_PASS else f"{self.kind} has no fused form"
 
 
 class DrawnNode(NamedTuple):
@@ -90,6 +95,7 @@ class Record:
         self.after: list[DrawnNode] = []
         self.undrawn = 0  # how many nodes follow those of `before`
         self._calls: dict[fx.Node, Entry] = {}  # of fused operators
+        self._overlaps: dict[str, Overlap] = {}  # by the name of the collective
         self._original: dict[fx.Node, None] = {}
         for collective in collectives(graph):
             self.entry(collective)
@@ -110,6 +116,12 @@ class Record:
     def link(self, call: fx.Node, collective: Collective) -> None:
         self._calls[call] = self.entry(collective)
 
+    def fuse(self, collective: Collective, matmuls: Sequence[fx.Node]) -> None:
+        entry = self.entry(collective)
+        entry.outcome, entry.matmuls = "fused", [(operator_name(node), self.locate(node)) for node in matmuls]
+        if matmuls:
+            self._overlaps[entry.name] = Overlap.of(collective, matmuls)
+
     def entry_at(self, node: fx.Node) -> Entry | None:
         return self.entry(collective) if (collective := as_collective(node)) else self._calls.get(node)
 
@@ -127,10 +139,17 @@ class Record:
                 static = all(isinstance(value, torch.Tensor) and not varies(value) for value in values)
                 text = estimate(op, values[0].device) if static else "chosen for each call, from its sizes"
                 self._calls[node].estimate = text
+        remaining, beside = set(nodes), set()
+        while self._overlaps:
+            name, overlap = self._overlaps.popitem()
+            self.entries[name].overlap = overlap.share(remaining)
         for collective in collectives(graph):
-            self.entry(collective).edge = _edge(collective, self.phase)
+            if beside_matmul(collective):
+                beside.add(collective.name)
+            else:
+                self.entry(collective).edge = _edge(collective, self.phase)
         for entry in self.entries.values():
-            entry.fix = "" if entry.outcome == "fused" else _fix(entry, options)
+            entry.fix = "" if entry.outcome == "fused" else _fix(entry, options, self.phase, entry.name in beside)
         if self.undrawn:  # keep what has become of the nodes that were drawn
             drawn = set(islice(self._original, MOST_DRAWN))
             nodes = [node for node in nodes if node in drawn or node not in self._original]
@@ -165,18 +184,25 @@ def _role(node: fx.Node, operator: str) -> str:
     return "collective" if as_collective(node) else "attention" if "attention" in operator else "other"
 
 
-def _fix(entry: Entry, options: Options) -> str:
+def _fix(entry: Entry, options: Options, phase: str, is_beside_matmul: bool) -> str:
     if entry.kind.endswith("_coalesced"):
-        return "start a collective for each tensor: coalesced ones do not fuse"
-    if (name := _FUSING_PASS.get(entry.kind)) is None:
-        return "none: only all-gathers, reduce-scatters and all-reduces fuse"
-    fixes = "; ".join(note.fix for note in entry.notes if note.fix)
-    return fixes if options.is_on(name) else f"switch the pass {name} on"
+        return "if a matmul is beside one of its tensors, give that tensor a collective of its own"
+    if (name := FUSING_PASS.get(entry.kind)) is None:
+        return NO_PASS
+    if not options.is_on(name):
+        return f"switch the pass {name} on" + ", if a matmul is beside it" * (not is_beside_matmul)
+    fixes = [note.fix for note in entry.notes if note.fix]
+    asks_to_edit = any(note.obstacle and note.fix and not note.fix.startswith("none") for note in entry.notes)
+    if phase == "backward" and asks_to_edit and not entry.on_purpose:
+        fixes.append("autograd writes this graph, so that takes another forward, or a backward of your own")
+    return "; ".join(fixes)
 
 
 def _edge(collective: Collective, phase: str) -> str:
     """The value of `Entry.edge`. A backward graph runs from the forward graph's end to its start."""
-    if collective.kind.name.lower() not in _FUSING_PASS or beside_matmul(collective):
+    if collective.kind.name.lower() not in FUSING_PASS:
+        return ""
+    if collective.kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER) and collective.reduction not in ("sum", "avg"):
         return ""
     if collective.kind is Kind.ALL_GATHER:
         leaves = not returned_to_caller(collective.node.graph).isdisjoint(moves_after(collective.node))

@@ -1,5 +1,6 @@
 """Find out why code is in another graph than its neighbour, or in none."""
 
+import os
 import re
 import sys
 from itertools import takewhile
@@ -15,6 +16,7 @@ from .rows import Cause, Origin
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)_at_(\d+)$")
 _LONGEST_CAUSE = 300
+_FSDP_FOLDER = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp", "")
 
 
 class Stack(NamedTuple):
@@ -29,11 +31,12 @@ class Stack(NamedTuple):
 
 _HOOKS = Cause(
     "the hooks of the module that is given to torch.compile, which Dynamo traces apart from its forward",
-    "compile the module's parent, or a function that calls it",
+    "compile the module's parent, or call torch.compile(module, backend='tpbackend') after sharding and before FSDP",
 )
 _NOT_COMPILED = Cause(
     "it runs in code that is not compiled", "if a matmul is beside it, compile the two together", False
 )
+_FSDP = Cause("FSDP runs it", "none: FSDP overlaps its own collectives with other layers", False)
 _DISABLED = Cause("Dynamo is switched off", "unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE", False)
 _SKIPPED = Cause("Dynamo did not trace the code that runs it", "TORCH_LOGS=graph_breaks,dynamo says why", False)
 
@@ -58,7 +61,8 @@ def _cause(found: dynamo.Break) -> Cause:
     text = text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "..."
     file, line, _ = next((frame for frame in reversed(found.frames) if is_users(frame[0])), found.frames[0])
     place = Location(file=file, line=line).place
-    return Cause(f"a graph break at {place} ({text.rstrip('.')})", f"remove the graph break at {place}")
+    fix = f"remove the graph break at {place}, if a matmul lies beyond it"
+    return Cause(f"a graph break at {place} ({text.rstrip('.')})", fix)
 
 
 def _function(name: str) -> str:
@@ -102,7 +106,11 @@ def _why_apart(code: CodeType, stack: Stack) -> Cause | None:
     return _cause_on(stack, dynamo.breaks())
 
 
-def why_eager(stack: Stack, skipped: list[dynamo.Break]) -> Cause:
+def why_eager(live: Stack, stack: Stack, skipped: list[dynamo.Break]) -> Cause:
+    """`stack` is that of the forward call which the `live` one belongs to."""
+    inside_torch = takewhile(lambda frame: not is_users(frame[0].co_filename), live.frames)
+    if any(code.co_filename.startswith(_FSDP_FOLDER) and code.co_name != "forward" for code, _ in inside_torch):
+        return _FSDP
     if dynamo.is_disabled():
         return _DISABLED
     if not any(dynamo.enters_compiled(code) for code, _ in stack.frames):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ import torch
 from torch import fx, nn
 
 from ..compat import dispatch, inductor, other_backend
+from ..compat.dynamo import unwrapped
 from ..compat.fx import bytes_of
+from ..compat.pending_inputs import compile_for_plain_inputs
 from ..compat.tensors import map_tensors, tensors_in
 from ..pipeline import standalone, store
-from ..pipeline.records import Record
+from ..pipeline.records import FUSING_PASS, NO_PASS, Record
 from ..pipeline.runner import Pipeline
 from . import breaks, undoing
 from .breaks import Stack
@@ -78,7 +81,7 @@ class DryRun:
             settings = pipeline.added_to(inductor.settings_of(rest))
             return inductor.compile_without_codegen(module, inputs, settings, compile_half)
 
-        return compile_graph
+        return functools.partial(compile_for_plain_inputs, compile_graph)
 
     def _stacks_here(self) -> tuple[Stack, Stack]:
         """The live stack, and the stack of the forward call that this one belongs to."""
@@ -106,10 +109,11 @@ class DryRun:
         if found := dispatch.as_communication(operator, args, kwargs, result):
             live, forward = self._stacks_here()
             at = live.location if live.location.file else forward.location
-            cause = breaks.why_eager(forward, self.skipped)
+            cause = breaks.why_eager(live, forward, self.skipped)
             what = (self._phase, found.kind, 1, found.group.group_name, found.group.size(), bytes_of(found.tensors))
             reason = f"it runs outside any graph, because of {cause.text}" if cause.is_break else cause.text
-            outcome = ("outside", (), reason, cause.fix, cause.text if cause.is_break else "")
+            fix = cause.fix if found.kind in FUSING_PASS else NO_PASS
+            outcome = ("outside", (), reason, fix, cause.text if cause.is_break else "")
             row = Row(*what, False, "", at.file, at.line, at.code, *outcome)
             self.events.append(EagerCollective(row, forward.module))
         elif _newest_node() not in self._stacks:
@@ -123,7 +127,7 @@ class DryRun:
         if any(map(nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy modules, which explain would initialise; run it once first")
         fake_mode = dispatch.fake_mode_of(tensors) or contextlib.nullcontext()
-        if not any(map(other_backend.is_compiled, (*held, *self.modules))):
+        if not any(other_backend.is_compiled(each) or unwrapped(each) is not each for each in (*held, *self.modules)):
             model = torch.compile(model, backend="tpbackend")
 
         with self._undo as undo:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from ..compat.distributed import find_group
 from ..pipeline.records import Entry, Record
 from ..runtime.journal import Event
+from .experts import with_advice_on_experts
 from .rows import Call, Contents, Drawing, Origin, Row, matmul_name
 
 C = TypeVar("C", bound=Contents)
@@ -36,12 +37,15 @@ def _row(entry: Entry, record: Record, origin: Origin, owner: str) -> Row:
     elif obstacle and obstacle.file and fix:
         fix += f" (see {obstacle.place})"
     matmuls = tuple(dict.fromkeys(matmul_name(name, record.locations[at]) for name, at in final.matmuls))
+    for note in entry.notes if entry.matmuls else ():
+        if note.fix is None and note.nodes:  # the user knows the layers, and not the nodes
+            reason = reason.replace(f"with {', '.join(note.nodes)}", f"with {', '.join(matmuls)}")
     ranks = entry.ranks or (group.size() if (group := find_group(entry.group)) else None)
     module, source = location.module, location if location.file else origin.caller
     if f"{module or origin.root}.".startswith(f"{origin.root}."):
         module = (owner + module.removeprefix(origin.root)).lstrip(".")
     what = (record.phase, entry.kind, 1, entry.group, ranks, entry.bytes, entry.dynamic)
-    outcome = (final.outcome, matmuls, reason, fix, graph_break, entry.estimate)
+    outcome = (final.outcome, matmuls, reason, fix, graph_break, entry.estimate, final.overlap)
     return Row(*what, module, source.file, source.line, source.code, *outcome, all(n.is_routine for n in entry.notes))
 
 
@@ -53,7 +57,7 @@ def _unnumbered(path: str) -> str:
 def _likeness(row: Row, nodes: Iterable[str] = ()) -> Row:
     """Rows of different layers differ only in the numbers of their modules, and in the names of their nodes."""
     reason, fix = row.reason, row.fix
-    for name in sorted(nodes, key=len, reverse=True):
+    for name in sorted([*nodes, *row.fused_with], key=len, reverse=True):
         reason, fix = reason.replace(name, _unnumbered(name)), fix.replace(name, _unnumbered(name))
     matmuls = tuple(map(_unnumbered, row.fused_with))
     return replace(row, module=_unnumbered(row.module), fused_with=matmuls, reason=reason, fix=fix)
@@ -95,7 +99,7 @@ class Folding:
 
     def result(self, kind: type[C], events: Iterable[Event], notes: Iterable[str]) -> C:
         rows = [replace(row, module=_common(names), count=len(alike)) for row, names, alike in self._folds.values()]
-        rows.sort(key=lambda row: _PHASES.index(row.phase))
+        rows = sorted(with_advice_on_experts(rows), key=lambda row: _PHASES.index(row.phase))
         drawings = sorted(self._drawings.values(), key=lambda drawing: _PHASES.index(drawing.record.phase))
         notes = list(dict.fromkeys(notes))
         if len(drawings) > _MOST_DRAWINGS:

@@ -58,6 +58,7 @@ def _row(row: Row, root: str) -> Iterator[str]:
     fused = row.outcome == "fused"
     outcome = _tag("fused", "fused") if fused else _tag("unfused", table.outcome_text(row))
     partners = f" with <code>{_text(', '.join(row.fused_with))}</code>" if row.fused_with else ""
+    partners += _text(table.share_text(row))
     phase, kind, count, group, size, module, source = map(_text, table.cells(row, root))
     hover = f"{_text(row.file)}:{row.line}&#10;{_text(row.code)}"
     yield (
@@ -84,8 +85,7 @@ def _label(box: Box, record: Record) -> tuple[str, list[str], list[str]]:
     location, entry = record.locations[node.location or Location()], node.entry
     details = [f"{node.name} {node.shape}", location.module, location.place, location.code]
     if node.role == "matmul":
-        named = "Linear" in location.module_class
-        return "matmul", [f"{node.operator} {matmul_name(node.operator, location)}" if named else node.name], details
+        return "matmul", [f"{node.operator} {location.linear}" if location.linear else node.name], details
     if node.role == "attention":
         return "other", ["attention" + " backward" * ("backward" in node.operator)], details
     if node.role == "collective" and entry:

@@ -53,6 +53,7 @@ class Row:
     fix: str = ""
     graph_break: str = ""
     estimate: str = ""
+    overlap: float | None = None  # the share of `fused_with` in the work of the matmuls beside it
     _is_routine: bool = field(default=False, repr=False)  # the reason only names the matmuls
 
 
@@ -90,7 +91,4 @@ class Contents:
 
 
 def matmul_name(operator: str, location: Location) -> str:
-    if "Linear" in location.module_class and "." in location.module:
-        name = location.module.rpartition(".")[2]
-        return f"{location.module_class}.{name}" if name.isdigit() else name
-    return operator + (f" at {location.place}" if location.file else "")
+    return location.linear or operator + (f" at {location.place}" if location.file else "")

@@ -33,9 +33,17 @@ def cells(row: Row, root: str) -> list[str]:
     return [row.phase, row.kind, str(row.count), group, _size_text(row), module, source]
 
 
+def share_text(row: Row) -> str:
+    """Nothing if all the matmuls beside the collective overlap it."""
+    if row.overlap is None or row.overlap == 1:
+        return ""
+    percent = "under 1%" if row.overlap < 0.01 else f"{min(row.overlap, 0.99):.0%}"
+    return f" ({percent} of the matmuls' work)"
+
+
 def outcome_text(row: Row) -> str:
     if row.outcome == "fused":
-        return f"fused with {', '.join(row.fused_with)}" if row.fused_with else "fused"
+        return f"fused with {', '.join(row.fused_with)}{share_text(row)}" if row.fused_with else "fused"
     return {"in place": "unfused, in place", "outside": "outside any graph"}.get(row.outcome, row.outcome)
 
 
