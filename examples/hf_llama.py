@@ -40,7 +40,8 @@ def main() -> None:
 
     sharding = DistributedConfig(tp_plan="auto")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, distributed_config=sharding)
-    model.forward = torch.compile(model.forward, backend="tpbackend", fullgraph=True, dynamic=False)
+    torch.compiler.config.recompile_limit = 64  # generate needs several graphs for each shape of prompt
+    model.forward = torch.compile(model.forward, backend="tpbackend")
     model.generation_config.disable_compile = True  # on a GPU, generate would compile forward a second time
     lines = train_and_generate(model, AutoTokenizer.from_pretrained(name))
 

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 from transformers.distributed import DistributedConfig
 
 import tpbackend
+from tests.support.pages import DOCS, blocks
 from tests.support.programs import assert_equal, compile_program
 from tests.support.ranks import device
 
@@ -107,6 +108,65 @@ def test_example_trains_and_generates_under_torchrun(smollm2):
         "inference all_reduce fused": "4",
         "inference all_gather fused": "2",
     }
+
+
+def _tiny(config, folder, **sizes):
+    torch.manual_seed(0)
+    sizes |= {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    AutoModelForCausalLM.from_config(config(initializer_range=0.1, **sizes, **heads)).save_pretrained(folder)
+    return str(folder)
+
+
+def _run_page(number, folder, prompts):
+    """Run a block of the page, then generate from more prompts. Returns the report's rows, and the outcomes."""
+    torch.compiler.reset()
+    tpbackend.decisions(clear=True)
+    torch.manual_seed(0)
+    whole, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.randint(3, 64, (2, 6))
+    names = {"name": folder, "tokens": tokens, "torch": torch}
+    names |= {"AutoModelForCausalLM": AutoModelForCausalLM, "DistributedConfig": DistributedConfig}
+    block = blocks("hugging-face.md")[number]
+    environment = {"LOCAL_RANK": "0", "WORLD_SIZE": "2", "TPBACKEND_CODEGEN": "eager"}
+    # The page raises the limit, which must not outlast the test.
+    limits = {"recompile_limit": torch.compiler.config.recompile_limit, "fail_on_recompile_limit_hit": True}
+    with mock.patch.dict(os.environ, environment), torch.compiler.config.patch(limits):
+        exec(compile("\n" * block.line + block.text, DOCS / "hugging-face.md", "exec"), names)
+        for shape in prompts:
+            _assert_generates_alike(names["model"], whole, torch.randint(3, 64, shape))
+    loss = whole(input_ids=tokens, labels=tokens).loss
+    loss.backward()
+    gradients = [weight.grad for weight in names["model"].parameters()]
+    actual = [names["loss"], *(each.full_tensor() if isinstance(each, DTensor) else each for each in gradients)]
+    assert_equal(actual, [loss, *(weight.grad for weight in whole.parameters())], 1e-4)
+    assert names["generated"].tolist() == whole.generate(tokens, max_new_tokens=20).tolist()
+    return tpbackend.last_report().rows, _outcomes()
+
+
+@pytest.mark.slow
+@pytest.mark.frameworks
+@cpu_only
+def test_page_trains_gemma_3_and_generates_past_dynamos_default_limit(ranks, tmp_path):
+    folder = _tiny(transformers.Gemma3TextConfig, tmp_path, sliding_window=8, layer_types=["sliding_attention"])
+    for _, outcomes in ranks(2).run(_run_page, 0, folder, [(1, 11), (3, 4)]):
+        graphs = outcomes["unfused"]  # each keeps the embedding's all-reduce
+        assert graphs > 8
+        assert outcomes == {"forward": 3, "backward": 6, "inference": 3 * (graphs - 1), "unfused": graphs}
+
+
+@pytest.mark.slow
+@pytest.mark.frameworks
+@cpu_only
+def test_page_trains_experts_and_generates_and_the_report_points_to_their_replacement(ranks, tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    folder = _tiny(transformers.Qwen3MoeConfig, tmp_path, **experts)
+    for rows, _ in ranks(2).run(_run_page, 1, folder, []):
+        fused = {(row.phase, name) for row in rows for name in row.fused_with}
+        assert fused >= {("forward", "o_proj"), ("backward", "q_proj"), ("inference", "o_proj"), ("forward", "lm_head")}
+        exchanges = [row for row in rows if row.kind == "all_to_all"]
+        assert {row.phase for row in exchanges} == {"forward", "backward"}
+        assert all("tpbackend.parallel.replace_experts(model)" in row.fix for row in exchanges)
+        assert not any("remove the graph break at expert_parallel" in row.fix for row in rows)
 
 
 def _compile_config(folder, tokens, codegen="inductor"):
