@@ -32,7 +32,8 @@ def _refuse(collective: tg.Collective, context: Context) -> tg.Refusal | None:
         return tg.Refusal("it has a config for its backend", "to run it in place, call it without a config")
     if collective.kind is tg.Kind.ALL_GATHER:
         if collective.has_custom_group:  # c10d would look for a backend, and pass the group's own methods by
-            return tg.Refusal("its group cannot gather into a given buffer", "use a group that torch.distributed makes")
+            fix = "to run it in place, use a group that torch.distributed makes"
+            return tg.Refusal("its group cannot gather into a given buffer", fix)
         if not tg.has_known_size(collective.node):
             return tg.Refusal("its size is known only at run time", "to run it in place, pad it to a known size")
         return None

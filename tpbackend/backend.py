@@ -1,5 +1,6 @@
 """The callable behind `torch.compile(backend="tpbackend")`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .compat import inductor
+from .compat import inductor, module_hooks, pending_inputs
 from .pipeline import store
 from .pipeline.runner import Pipeline
 from .report import history
@@ -28,6 +29,12 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
+    ) -> Callable[..., Any]:
+        compile_graph = functools.partial(self._compile, mode=mode, options=options)
+        return pending_inputs.compile_for_plain_inputs(compile_graph, module, inputs)
+
+    def _compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None
     ) -> Callable[..., Any]:
         pipeline, rest = Pipeline.configure(options)
         settings = inductor.settings_of(rest, mode)
@@ -50,3 +57,4 @@ class Backend:
 
 
 backend = Backend()
+module_hooks.trace_hooks_with_forward(Backend)

@@ -86,7 +86,7 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
         fix = "give it constants, or scale the result yourself"
         return blame(node, "has an alpha or beta that is symbolic, or an alpha of zero", fix)
     if len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
-        fix = "use one weight for the whole batch, or a matmul for each weight"
+        fix = "none: a batch fuses only if all its matrices share one weight"
         return blame(node, "has another right operand for each matrix of its batch", fix)
     if not scaled:
         return Matmul(node, left, right, addend if beta else None, alpha, beta)

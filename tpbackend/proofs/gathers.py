@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..graph.advice import fix_between_gather_and_matmul
 from ..graph.aliases import base_of
 from ..graph.chains import follow_all, moves_after, reachable
 from ..graph.collectives import Collective
@@ -125,8 +126,7 @@ def _no_matmul(gather: Collective) -> Refusal:
         if is_fused(reader):
             return Refusal(reason, FIX_TAKEN)
         if matmul_near(reader, lambda node: node.users):
-            fix = f"apply {describe(reader)} to each shard before the gather, if the model allows"
-            return Refusal(reason, fix, [reader])
+            return Refusal(reason, fix_between_gather_and_matmul(reader), [reader])
     return Refusal(reason, "none: no unfused matmul follows it")
 
 
@@ -183,7 +183,9 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
     use = Use(matmul, Matrix(form, whole, padding, dtypes, matmul.fast_accumulation), side, owner, bias)
     if blocker := placement.blocker(use.inputs, node):
         reason = f"the weight of {node.name} is not ready when the gather starts: it follows {describe(blocker)}"
-        fix = "compute the weight before the gather, and write to no tensor between the gather and the matmul"
+        fix = (
+            "unless the weight needs the gathered tensor, compute it before the gather, and write to no tensor between"
+        )
         return Refusal(reason, fix, [blocker, node])
     return use
 

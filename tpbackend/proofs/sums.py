@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ..compat.fx import CASTS, argument
+from ..graph.advice import fix_between_matmul_and_collective
 from ..graph.chains import follow, moves_elements, operands, reachable
 from ..graph.collectives import Collective, Kind
 from ..graph.index_map import IndexMap, is_dense
@@ -147,7 +148,7 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
         return _also_read(total.root, passed[0])
     if collective.kind is not Kind.ALL_GATHER and collective.reduction not in ("sum", "avg"):
         reason = f"its reduction is {collective.reduction or 'not a plain one'}; only sum and avg are fused"
-        return Refusal(reason, "reduce with sum or avg, if the model allows")
+        return Refusal(reason, "none: the kernels only add")
     return partial
 
 
@@ -164,8 +165,7 @@ def _no_matmul(candidates: list[fx.Node]) -> Refusal:
         if end.target is operator.getitem and is_fused(end.all_input_nodes[0]):
             return Refusal(_NO_MATMUL.reason, FIX_TAKEN)
         if matmul_near(end, lambda node: node.all_input_nodes):
-            fix = f"move {describe(end)} after the collective or into the matmul's operands, if the model allows"
-            return Refusal(_NO_MATMUL.reason, fix, [end])
+            return Refusal(_NO_MATMUL.reason, fix_between_matmul_and_collective(end), [end])
     return Refusal(_NO_MATMUL.reason, "none: no unfused matmul comes before it")
 
 
@@ -195,7 +195,7 @@ def _with_chunks(holders: list[fx.Node]) -> list[fx.Node]:
 
 
 def _also_read(node: fx.Node, reader: fx.Node) -> Refusal:
-    fix = "let that reader use the tensor that is sent, or the collective's result"
+    fix = "if it can, let that reader use the very tensor that is sent, after the collective"
     return Refusal(f"{node.name}, on the way from the matmul, is also read by {describe(reader)}", fix, [reader, node])
 
 
@@ -220,7 +220,7 @@ def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: boo
         elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
             found[node] = next((parent for parent in parents if parent is not _NO_MATMUL), _NO_MATMUL)
         elif isinstance(tensor, torch.Tensor) and tensor.dtype not in FLOATS:
-            fix = "send it in bfloat16, float16 or float32, and convert afterwards"
+            fix = "if rounding may differ, send it in bfloat16, float16 or float32, and convert afterwards"
             found[node] = blame(node, f"turns the matmul's result into {tensor.dtype}", fix)
         elif node.target in _SIGNS:
             found[node] = _added(node, found)
@@ -253,7 +253,7 @@ def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal
 
 
 def _moved(node: fx.Node, found: Found) -> Held | Refusal:
-    fix = "apply it to the matmul's operands, or after the collective"
+    fix = "apply it to an operand of the matmul, and not to its result"
     refusal = blame(node, "does more than regroup the matmul's rows in rank order", fix)
     if (padded := as_padded(node)) and isinstance(whole := found.get(padded[0]), Held):
         size = shape_of(node)[padded[1]]
@@ -294,7 +294,7 @@ def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found
         return Held(total, held.map, (*held.parents, term), held.padding)
     addend = as_extra(term, factor, held.map, ours.shape, node.meta["val"].device) if held.is_whole else None
     if addend is None:
-        fix = "add a tensor on the same device to the whole product, or add after the collective"
+        fix = "add a tensor on the same device to the whole product"
         return blame(node, "adds to a part of the matmul's result, or adds what is not a tensor on its device", fix)
     return Held(dataclasses.replace(ours, root=node, addends=(*ours.addends, addend)), held.map, held.parents)
 
@@ -308,7 +308,7 @@ def _share_an_accumulator(first: Held, second: Held) -> bool:
 
 
 def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
-    fix = "scale before the bias is added, or after the collective"
+    fix = "multiply by row or by column before any bias, or after the collective if all ranks have the same factor"
     refusal = blame(node, "scales by more than a number, a row's scale and a column's, or after a bias", fix)
     term, factor = node.args[:2]
     if node.target in (aten.div.Tensor, aten.div.Scalar):
