@@ -12,9 +12,11 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tpbackend.cost import rates
 from tpbackend.ops import replay
 from tpbackend.runtime import loopback, topology
 from tpbackend.runtime.groups import state_of
+from tpbackend.runtime.kernel_workspace import PacketWorkspace
 from tpbackend.runtime.sharing import gpu_sharing
 from tpbackend.runtime.workspace import Memory
 from tpbackend.triton_kernels.device.state import RECEIVED
@@ -57,6 +59,14 @@ def _shrink() -> Callable[[], torch.cuda.Stream]:
     return part.new_stream
 
 
+def _scaled_rates() -> str:
+    """NVLink's, for the cost model of a GPU with an eighth of the SMs and of the link. An SM reads 55 GB/s at most."""
+    whole, count = rates.NVLINK, SCALE_MULTIPROCESSORS
+    lines = tuple((us, rate / SCALE, large_us, large / SCALE) for us, rate, large_us, large in whole.lines)
+    teraflops = whole.teraflops * count / whole.multiprocessors
+    return str(whole._replace(multiprocessors=count, teraflops=teraflops, memory=55.0 * count, lines=lines))
+
+
 class Loopback:
     """Rank 0 of a group whose peers are buffers of random numbers: in this GPU on solo, and else across PCIe."""
 
@@ -67,7 +77,7 @@ class Loopback:
         topology.has_fast_links = lambda: self.fast_link
         self.new_stream = _shrink() if name == "scale" else torch.cuda.Stream
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-        self.dtype, self.moved_bytes = DTYPE, 0
+        self.dtype, self.moved_bytes, self.profile = DTYPE, 0, _scaled_rates() if name == "scale" else None
         self.join(dist.new_group())
         symmetric_memory.get_symm_mem_workspace = self._async_tp_workspace
 
@@ -76,6 +86,7 @@ class Loopback:
         torch.cuda.synchronize()
         # Each contender has peers of its own. Outgrown ones stay in `_peers`, since a CUDA graph may still read them.
         self.group, self.slots, self._far, self._async_tp, self._peers = group, None, None, None, []
+        self._starts: Sequence[torch.Tensor] = ()
         loopback.play_peers(group, self._provide)
 
     def _random(self, memory: torch.Tensor) -> None:
@@ -100,8 +111,14 @@ class Loopback:
             self.dtype = dtype
             self.fill_peers()
 
+    def start_slots_with(self, contents: Sequence[torch.Tensor]) -> None:
+        """For each peer, in the workspaces that this group makes from now on."""
+        self._starts = contents
+
     def _provide(self, size: int) -> Memory:
         self.slots = self._ranks(size)
+        for slot, start in zip(self.slots[1:], self._starts, strict=False):
+            slot[: start.nbytes] = start.view(torch.uint8)
         return Memory(self.slots, mirrored=True, fast_link=self.fast_link)
 
     def _async_tp_workspace(self, group_name: str, min_size: int) -> SimpleNamespace:
@@ -156,6 +173,18 @@ class Loopback:
             self.receive(parts[1:])
         torch.sum(parts if spent else self.gathered(parts[0]), 0, out=out)
 
+    def all_to_all(self, sent: torch.Tensor, given: Sequence[int] = (), received: Sequence[int] = ()) -> torch.Tensor:
+        """The peers' rows come in one copy, and this rank's own cost nothing. The splits are equal by default."""
+        out = sent.new_empty(sum(received) if received else len(sent), *sent.shape[1:])
+        if len(remote := out[received[0] if received else len(sent) // self.ranks :]):
+            self.receive(remote)
+        return out
+
+    def skip_packets(self) -> None:
+        """Let `slots` be those of the other kernels, if the last workspace to be made was for packets."""
+        workspaces = state_of(self.group, torch.device("cuda", 0)).workspaces
+        self.slots = [each for each in workspaces if not isinstance(each, PacketWorkspace)][-1].memory.buffers
+
     def in_slots(self, like: torch.Tensor) -> torch.Tensor:
         """`like`, and then what each peer's slot holds where this rank's would hold that."""
         peers = [slot.view(like.dtype)[: like.numel()].view(like.shape) for slot in self.slots[1:]]
@@ -202,7 +231,7 @@ class Loopback:
 class Real:
     """The ranks that torchrun started, with NCCL."""
 
-    name, fast_link = "real", True
+    name, fast_link, profile = "real", True, None
 
     def __init__(self) -> None:
         self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -225,6 +254,11 @@ class Real:
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, spent: bool = False) -> None:
         dist.reduce_scatter_tensor(out, whole)
+
+    def all_to_all(self, sent: torch.Tensor, given: Sequence[int] = (), received: Sequence[int] = ()) -> torch.Tensor:
+        out = sent.new_empty(sum(received) if received else len(sent), *sent.shape[1:])
+        dist.all_to_all_single(out, sent, list(received) or None, list(given) or None)
+        return out
 
     def receive(self, target: torch.Tensor) -> None:
         workspace = symmetric_memory.get_symm_mem_workspace(self.group.group_name, len(target))

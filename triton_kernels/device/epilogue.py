@@ -78,20 +78,52 @@ def read_vectors(
 
 @triton.jit
 def find_scales(
-    extras: Extras, group: tl.tensor, row: tl.tensor, column: tl.tensor, which: tl.tensor, total: tl.tensor
+    extras: Extras,
+    group: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    depth: tl.tensor,
+    which: tl.tensor,
+    total: tl.tensor,
 ) -> tl.tuple:
-    """Where the first block scales of half a panel are, and how far it is to the next."""
+    """Where the block scales of half a panel start, how far it is from one to the next, and how many there are."""
     scales = _of_product(extras.blocks, which)
-    rows = tl.minimum(row + hopper.indices(total, 0), scales.height - 1).to(tl.int64)
+    rows = tl.minimum(row + hopper.indices(total, 0), scales.height - 1).to(tl.int64) * scales.row_stride
     columns = scales.columns + group * scales.group_stride + column // SCALE_BLOCK * scales.column_stride
-    return scales.rows + rows * scales.row_stride, scales.row_step, columns, scales.column_step
+    return scales.rows + rows, scales.row_step, columns, scales.column_step, tl.cdiv(depth, SCALE_BLOCK)
 
 
 @triton.jit
-def read_scales(found: tl.tuple, depth: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    rows, row_step, columns, column_step = found
-    block = depth // SCALE_BLOCK
-    return tl.load(rows + block.to(tl.int64) * row_step), tl.load(columns + block * column_step)
+def _four_scales(found: tl.tuple, first: tl.tensor) -> tl.tuple:
+    rows, row_step, columns, column_step, count = found
+    return hopper.load_four(rows, row_step, first, count), hopper.load_four(columns, column_step, first, count)
+
+
+@triton.jit
+def first_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    """A block's number, four blocks' scales from it on, and the next four's. A load takes longer than a step."""
+    first = depth // SCALE_BLOCK
+    return first, _four_scales(found, first), _four_scales(found, first + 4)
+
+
+@triton.jit
+def scales_at(scales: tl.tuple, found: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    first, current, following = scales
+    if depth >= (first + 4) * SCALE_BLOCK:
+        first, current, following = first + 4, following, _four_scales(found, first + 8)
+    return first, current, following
+
+
+@triton.jit
+def factors(scales: tl.tuple, depth: tl.tensor) -> tl.tensor:
+    """For each row of the step that starts at `depth`."""
+    nth = depth // SCALE_BLOCK - scales[0]
+    return hopper.one_of_four(scales[1][0], nth) * hopper.one_of_four(scales[1][1], nth)
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate / (1.0 + tl.exp(-gate)) * up
 
 
 @triton.jit

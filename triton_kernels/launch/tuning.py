@@ -73,6 +73,12 @@ def shard_buffer(chip: Chip) -> tuple[int, int]:
     return (rows // 4, 2 * width) if chip.hopper else (rows, width)
 
 
+def row_buffer(chip: Chip) -> tuple[int, int]:
+    """An all-to-all's has as long rows, and the full size, since its warps take longer to locate a piece."""
+    rows, width = buffer(chip)
+    return (rows // 2, 2 * width) if chip.hopper else (rows, width)
+
+
 def _count(tile: Tile, rows: int, widths: Widths) -> int:
     return ceil_div(rows, tile.m) * tile.columns(widths)
 
