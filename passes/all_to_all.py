@@ -28,7 +28,7 @@ class AllToAll:
     stage = Stage.FUSE
 
     def apply(self, graph: fx.Graph, context: Context) -> None:
-        def prove(exchange: tg.Collective) -> proofs.SentProduct | proofs.ChunkConsumers | tg.Refusal:
+        def prove(exchange: tg.Collective) -> proofs.SentProduct | proofs.Receivers | tg.Refusal:
             tg.guard_even_splits(exchange)
             device = exchange.node.meta["val"].device
             return proofs.prove_all_to_all(exchange, ops.AllToAllMatmul.alignment(context.settings(exchange), device))
@@ -63,7 +63,7 @@ def _fuse_product(context: Context, exchange: tg.Collective, proof: proofs.SentP
     remove_product(partial, kept)
 
 
-def _fuse_consumers(context: Context, exchange: tg.Collective, proof: proofs.ChunkConsumers) -> None:
+def _fuse_consumers(context: Context, exchange: tg.Collective, proof: proofs.Receivers) -> None:
     at, uses, matrix, keep = exchange.node, proof.uses, proof.uses[0].matrix, proof.read_elsewhere
     sent = tg.view_as_dtype(at, proof.prepare(), matrix.dtypes[0])
     weights, epilogue = [], []

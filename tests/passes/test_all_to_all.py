@@ -228,13 +228,13 @@ class TestOnOneRank:
         with torch._dynamo.config.patch(capture_scalar_outputs=True):
             assert "its splits depend on data" in self.decide(program)[0].reason
 
-    def test_report_has_a_row_for_each_and_says_what_is_in_the_way(self):
+    def test_report_has_a_row_for_each_and_says_what_becomes_of_those_that_are_left(self):
         report = tpbackend.explain(attention(as_dtensor), *attention_inputs(learns=False, tables=True))
         assert {(row.kind, row.ranks, row.outcome) for row in report.rows} == {
             ("all_to_all", 3, outcome) for outcome in ("fused", "left")
         }
         assert sum(row.count for row in report.rows) == 4
-        assert all("after the collective" in row.fix for row in report.rows if row.outcome == "left")
+        assert all("beside other matmuls" in row.fix for row in report.rows if row.outcome == "left")
 
 
 def _generated(swap):

@@ -32,13 +32,16 @@ def _from_guards(shape_env: Any) -> Divisors:
         divisors[symbol] = math.lcm(divisors[symbol], int(divisor))
 
     # A view that infers a size checks only the number of elements: `b * s == 8 * b * (s // 8)`.
-    for equation in (guard.expr for guard in shape_env.guards if guard.expr.is_Equality):
+    equations = [guard.expr for guard in shape_env.guards if guard.expr.is_Equality and guard.expr.has(FloorDiv)]
+    for equation in (each.xreplace(shape_env.replacements) for each in equations):
         for quotient in filter(_is_quotient, equation.atoms(FloorDiv)):
             symbol, divisor = quotient.args
             for whole, parts in (equation.args, equation.args[::-1]):
                 if (rest := whole / symbol).is_positive and rest * divisor * quotient == parts:
                     note(symbol, divisor)
-    multiples = [each.args for each in shape_env.divisible if each.args[1].is_Integer]
+    # Where `24 * b` divides `3 * b * s`, 8 divides `s`.
+    ratios = [(each.args[0] / each.args[1]).xreplace(shape_env.replacements) for each in shape_env.divisible]
+    multiples = [(size, fraction.q) for fraction, size in (each.as_coeff_Mul(rational=True) for each in ratios)]
     for symbol, divisor in multiples:
         if symbol.is_Symbol:
             note(symbol, divisor)

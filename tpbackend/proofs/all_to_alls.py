@@ -16,7 +16,7 @@ from ..graph.all_to_alls import contiguous
 from ..graph.chains import follow_all, moves_after, needed_since
 from ..graph.collectives import Collective
 from ..graph.index_map import Axis, Factor, IndexMap, is_contiguous, is_dense, length
-from ..graph.matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after, matmuls_before
+from ..graph.matmuls import Matmul, as_matmul, is_fused, matmuls_after, matmuls_before
 from ..graph.placement import Placement, may_precede
 from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, blame, describe, refuse_unsupported
 from ..graph.sizes import Size, can_emit_sizes, count_of, divide, product, shape_of
@@ -26,7 +26,7 @@ from .gathers import Consumers, Matrix, Use, break_in_chain, holds_rank
 from .scatters import deal
 from .sums import NOT_WHOLE, UNKNOWN_SIZES, Partial, prove_partial
 
-_FIX_SPLITS = "pad what goes to each rank to one capacity, and give no splits"
+_FIX_SPLITS = "if its chunks have a bound, pad each to that, give no splits, and drop the padding afterwards"
 _FIX_ORDER = "keep the chunks whole and in rank order up to the matmul, and rearrange on its other side"
 _NO_MATMUL = "no unfused matmul comes directly before or after it"
 
@@ -59,7 +59,7 @@ class SentProduct:
 
 
 @dataclass(frozen=True)
-class ChunkConsumers(Consumers):
+class Receivers(Consumers):
     """Matmuls on the matrix of the chunks that arrive. `gather` is the all-to-all, and `shard` the map of a chunk."""
 
     by_columns: bool
@@ -73,7 +73,7 @@ class ChunkConsumers(Consumers):
         return contiguous(exchange.node, sent)
 
 
-def prove_all_to_all(exchange: Collective, alignment: int = 1) -> SentProduct | ChunkConsumers | Refusal:
+def prove_all_to_all(exchange: Collective, alignment: int = 1) -> SentProduct | Receivers | Refusal:
     """The matmuls before it come first, since no later collective could have them.
 
     A row of a chunk must be a multiple of `alignment` bytes, unless its size is symbolic.
@@ -90,7 +90,7 @@ def prove_all_to_all(exchange: Collective, alignment: int = 1) -> SentProduct | 
     if not matmuls_after(exchange.node):
         return before if follows_matmul else _no_matmul(exchange, before)
     after = refuse_unsupported(exchange) or _prove_received(exchange, alignment)
-    if isinstance(after, ChunkConsumers) or not follows_matmul or after == before:
+    if isinstance(after, Receivers) or not follows_matmul or after == before:
         return after
     return Refusal(f"{before.reason}; and {after.reason}", before.fix, [*before.nodes, *after.nodes])
 
@@ -109,16 +109,12 @@ def _refuse_splits(exchange: Collective) -> Refusal | None:
 
 
 def _no_matmul(exchange: Collective, before: Refusal) -> Refusal:
-    """The advice is for the side on which a matmul is near."""
-    if before.nodes:
-        return before
-    chain = set(moves_after(exchange.node))
-    for reader in sorted({user for node in chain for user in node.users} - chain):
-        if is_fused(reader):
-            return Refusal(_NO_MATMUL, FIX_TAKEN)
-        if matmul_near(reader, lambda node: node.users):
-            return Refusal(_NO_MATMUL, f"apply {describe(reader)} before the collective, if the model allows", [reader])
-    return Refusal(_NO_MATMUL, FIX_TAKEN if before.fix == FIX_TAKEN else "none: there is no matmul to overlap")
+    if before.nodes:  # arithmetic lies in between, as a norm or a rotary embedding does
+        return Refusal(before.reason, "none: it can only run beside other matmuls", before.nodes)
+    is_taken = any(is_fused(user) for node in moves_after(exchange.node) for user in node.users)
+    return Refusal(
+        _NO_MATMUL, FIX_TAKEN if is_taken or before.fix == FIX_TAKEN else "none: it has no matmul to overlap"
+    )
 
 
 def _refuse_narrow(width: Size, dtype: torch.dtype, alignment: int) -> Refusal | None:
@@ -157,12 +153,12 @@ def _refuse_groups(partial: Partial) -> Refusal | None:
     """The kernel has one division of the rows into groups, and one row to add for each group."""
     first, *others = partial.matmuls
     if odd := next((matmul for matmul in others if matmul.groups != first.groups), None):
-        fix = "add it after the collective"
+        fix = "none: the terms of one sum must divide their rows into the same groups"
         return blame(odd.node, f"is added to {first.node.name}, and has another number of weights", fix)
     rows, n = partial.held.shape
     for addend in partial.held.sum.addends if first.groups else ():
         if addend.tensor and not _is_one_row_for_each_group(addend, divide(rows, first.groups), n):
-            fix = "add it after the collective; a bias for each matrix of the batch can stay"
+            fix = "none: the kernel adds one row to each matrix of a batch"
             return blame(addend.tensor, f"is added to the batch of {first.node.name}, and is more than a bias", fix)
     return None
 
@@ -177,7 +173,7 @@ def _is_one_row_for_each_group(addend: Extra, height: Size, n: Size) -> bool:
     return height == 1 or all(map(max, by_group, by_column))
 
 
-def _prove_received(exchange: Collective, alignment: int) -> ChunkConsumers | Refusal:
+def _prove_received(exchange: Collective, alignment: int) -> Receivers | Refusal:
     chain = moves_after(exchange.node)
     maps, placement = follow_all(chain, IndexMap.identity(shape_of(exchange.node))), Placement(exchange, chain)
     proofs = [_prove_use(node, maps, placement, alignment) for node in matmuls_after(exchange.node)]
@@ -189,7 +185,7 @@ def _prove_received(exchange: Collective, alignment: int) -> ChunkConsumers | Re
     alike = [use for use in uses if (use.matrix, use.matmul.groups) == (first.matrix, first.matmul.groups)]
     chunk = _chunk_map(exchange, first.matrix.map)
     assert chunk is not None
-    return ChunkConsumers(exchange, alike, chunk[0], maps, placement, by_columns=chunk[1])
+    return Receivers(exchange, alike, chunk[0], maps, placement, by_columns=chunk[1])
 
 
 def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placement, alignment: int) -> Use | Refusal:
@@ -201,7 +197,8 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
     if operand not in maps:
         return blame(break_in_chain(matmul, maps), "does more than regroup the chunks in rank order", _FIX_ORDER)
     if matmul.groups and not on_left:
-        return blame(node, "has what arrives as the right operand of a batch", "multiply with it on the left")
+        fix = "swap and transpose the operands, and transpose the product"
+        return blame(node, "has what arrives as the right operand of a batch", fix)
     owner = base_of(operand)
     if not (maps[operand].covers(total) and maps[owner].covers(total) and is_dense(owner)):
         return blame(node, "does not read each element that arrives once", "slice or expand on the matmul's other side")
@@ -224,7 +221,8 @@ def _prove_use(node: fx.Node, maps: dict[fx.Node, IndexMap], placement: Placemen
     use = Use(matmul, matrix, "left" if on_left else "right", owner, bias)
     if blocker := _blocker(placement, use.inputs, node):
         reason = f"the weight of {node.name} is not ready when the all-to-all starts: it follows {describe(blocker)}"
-        return Refusal(reason, "compute the weight first, and write to no tensor until the matmul", [blocker, node])
+        fix = "unless the weight needs what arrives, compute it first, and write to no tensor until the matmul"
+        return Refusal(reason, fix, [blocker, node])
     return use
 
 
