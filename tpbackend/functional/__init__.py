@@ -1,0 +1,1 @@
+"""The fused operators as differentiable functions, which need no compiler."""
