@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .async_tp import replace_async_tp
     from .export import inductor_configs, optimize
     from .pipeline.context import Context
     from .pipeline.hooks import Pass, Stage, hookimpl
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .report.report import Report, last_report
 
 _HOMES = {
+    "async_tp": ("replace_async_tp",),
     "export": ("inductor_configs", "optimize"),
     "pipeline.context": ("Context",),
     "pipeline.hooks": ("Pass", "Stage", "hookimpl"),
@@ -27,7 +29,7 @@ _HOMES = {
 # fmt: off
 __all__ = [
     "Context", "Decision", "Pass", "Report", "Stage", "decisions", "explain", "hookimpl", "inductor_configs",
-    "last_report", "optimize", "register_pass", "unregister_pass",
+    "last_report", "optimize", "register_pass", "replace_async_tp", "unregister_pass",
 ]
 # fmt: on
 

@@ -1,108 +1,110 @@
-"""torchtitan's Llama debug model, sharded and compiled by its own parallelize function."""
+"""torchtitan's trainers take a few steps under the code of docs/torchtitan.md, and under none of ours."""
 
 import importlib.util
-from types import SimpleNamespace
+import os
+import warnings
+from collections import Counter
+from importlib.metadata import version
+from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
+from packaging.version import Version
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import tpbackend
 from tests.support import llama
-from tests.support.programs import assert_equal, observed, on_both_kernels
-from tests.support.ranks import Ranks, device
+from tests.support.fused_calls import fused_calls
+from tests.support.pages import blocks
+from tests.support.programs import assert_equal, observed
+from tests.support.ranks import Ranks
+from tpbackend import async_tp
+from tpbackend.compat.inductor import replayed_counter
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs the `frameworks` extra")
+INSTALLED = importlib.util.find_spec("torchtitan") and Version(version("torchtitan")) >= Version("0.4")
+pytestmark = [pytest.mark.frameworks, pytest.mark.skipif(not INSTALLED, reason="run it with `make test-frameworks`")]
 
-# On torch 2.13, torchtitan's default SPMD backend and checkpointing fail under every compiler.
-DEFAULTS = torch.__version__ >= "2.16"
-IN_TRAINING = 10 if DEFAULTS else 8
-
-
-def _build(backend, flex):
-    """What torchtitan's trainer does, on one layer. Returns the model, and the context to call it in."""
-    from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
-    from torchtitan.distributed import ParallelDims, parallel_dims, utils
-    from torchtitan.distributed.activation_checkpoint import SelectiveAC
-    from torchtitan.models.common.attention import ScaledDotProductAttention
-    from torchtitan.models.common.rope import CosSinRoPE
-    from torchtitan.models.llama3 import model_registry
-
-    parallel_dims.device_type = device().type  # it assumes CUDA
-    spmd_backend = "spmd_types" if DEFAULTS else "partial_dtensor"
-    parallelism = ParallelismConfig(tensor_parallel_degree=dist.get_world_size(), spmd_backend=spmd_backend)
-    dims = ParallelDims.from_config(parallelism, dist.get_world_size())
-    utils.set_spmd_backend(spmd_backend)
-    spec = model_registry("debugmodel")
-    del spec.model.layers[1:]
-    attention = spec.model.layers[0].attention
-    if not flex:
-        attention.inner_attention = ScaledDotProductAttention.Config()
-    elif device().type == "cpu":  # where Inductor cannot compile FlexAttention after a complex RoPE
-        attention.rope = CosSinRoPE.Config(dim=attention.rope.dim, max_seq_len=128)
-    spec.model.update_from_config(config=SimpleNamespace(parallelism=parallelism))
-    with torch.device("meta"):
-        model = spec.model.build()
-    model = spec.parallelize_fn(
-        model,
-        parallel_dims=dims,
-        training=TrainingConfig(mixed_precision_param="bfloat16" if device().type == "cuda" else "float32"),
-        parallelism=parallelism,
-        compile_config=CompileConfig(enable=True, backend=backend),
-        ac_config=SelectiveAC.Config() if DEFAULTS else None,
-        dump_folder="",
-    )
-    model.to_empty(device=device())
-    torch.manual_seed(0)
-    with torch.no_grad():
-        model.init_weights()
-    return model, utils.get_spmd_context(parallel_dims=dims)
+FOR_TRAINER, FOR_GRAPH_TRAINER = (block.text for block in blocks("torchtitan.md"))
+TRAIN = "trainer = config.build()\ntrainer.train()"
 
 
-def _run(backend, flex):
-    # On CPU, FlexAttention has no backward, and with AVX2 Inductor's own kernel is wrong for lengths of 8 modulo 16.
-    training = device().type == "cuda" or not flex
-    length = 128 if device().type == "cuda" else 16 if flex else 8
-    model, context = _build(backend, flex)
-    torch.manual_seed(0)
-    tokens, positions = torch.randint(2048, (2, length)).to(device()), torch.arange(length).repeat(2, 1).to(device())
-    masks = model.get_attention_masks(positions) if flex else None
+def _train(code, folder, graph_trainer=False):
+    """Each step's loss and gradient norm, and the last step's gradients."""
+    from tests.frameworks.torchtitan_on_cpu import STEPS, cpu_as_device, debug_config
 
-    def step():
-        model.zero_grad()
-        with context(), torch.set_grad_enabled(training):
-            (logits,) = llama.local([model(tokens, positions, masks)])
-            if training:
-                logits.float().square().mean().backward()
-        return [logits.detach(), *llama.local(parameter.grad for parameter in model.parameters() if training)]
-
-    with torch.compiler.set_stance("force_eager"):
-        expected = step()
-    settings = tpbackend.inductor_configs({"strict": True}) if backend == "inductor" else {}
-    with observed() as seen, torch._inductor.config.patch(settings):
-        for actual in on_both_kernels(step):
-            assert_equal(actual, expected, 4e-2 if device().type == "cuda" else None)
-    return seen.tally
+    _clear_sharding_prop_cache()  # or DTensor hands FSDP the equal mesh of an earlier trainer
+    names = {"config": debug_config(folder, graph_trainer)}
+    with cpu_as_device() as logged, mock.patch.dict(os.environ, TPBACKEND_FUSE="always"):
+        exec(code, names)
+        names["trainer"].close()
+    (model,) = names["trainer"].engine.model_parts
+    assert len(logged) == STEPS
+    assert logged[-1][0] < logged[0][0]
+    gradients = {name: each.grad for name, each in model.named_parameters()}
+    # Compiled code that takes a vocabulary-parallel embedding's result as it comes can lose this one.
+    assert gradients["tok_embeddings.weight"].full_tensor().any()
+    return torch.tensor(logged), llama.local(gradients.values())
 
 
-def _run_flex():
-    # FlexAttention's CPU kernel cannot be scalar C++, which the other tests use.
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": None}):
-        return _run("inductor", True)
+def _compare(actual, expected):
+    torch.testing.assert_close(actual[0], expected[0], rtol=1e-5, atol=0)
+    assert_equal(actual[1], expected[1], 1e-3)  # Adam's first steps magnify the rounding of small gradients
 
 
-gpu, slow = pytest.mark.gpu, pytest.mark.slow
+def _trainer(folder):
+    expected = _train(TRAIN, folder)
+    with fused_calls() as calls, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*tpbackend")
+        _compare(_train(FOR_TRAINER + TRAIN, folder), expected)
+    async_tp._active[0].remove()  # the page keeps no handle
+    return Counter(calls)
 
 
-@pytest.mark.parametrize("where", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=gpu)])
-def test_trains_with_the_backend_given_by_name(ranks, where):
-    assert ranks(2, where).run(_run, "tpbackend", False) == [(IN_TRAINING, IN_TRAINING)] * 2
+def _trainer_under_inductors_settings(folder):
+    replayed_counter().clear()
+    settings = torch._inductor.config.patch(tpbackend.inductor_configs({"strict": True}))
+    with observed() as seen, warnings.catch_warnings(record=True, action="always") as caught, settings:
+        _train(TRAIN, folder)
+    return seen.tally[0], any("has seen no collective" in str(each.message) for each in caught)
 
 
-@pytest.mark.parametrize(
-    ("where", "count"),
-    [pytest.param("cpu", 4, marks=pytest.mark.slow), pytest.param("cuda", IN_TRAINING, marks=gpu)],
-)
-def test_flex_attention_takes_the_passes_through_inductors_settings(where, count):
-    with Ranks(2, where) as fresh:  # a process asks only once which instructions it may use
-        assert fresh.run(_run_flex) == [(count, count)] * 2
+def _graph_trainer(folder):
+    with torch._inductor.config.patch(reorder_for_peak_memory=True):  # which it switches off for good
+        expected = _train(TRAIN, folder, graph_trainer=True)
+        with observed() as seen, fused_calls() as calls:
+            _compare(_train(FOR_GRAPH_TRAINER, folder, graph_trainer=True), expected)
+    return seen.outcomes.count("fused"), len(calls)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """Ranks of its own, since torchtitan changes a process's settings."""
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+IN_THREE_STEPS = {"all_gather_matmul": 6 * 3, "matmul_reduce_scatter": 4 * 3}
+IN_THE_GRAPH = (10, 10 * 3)  # collectives that are fused, and their calls
+
+
+def test_trainer_runs_its_async_layers_on_our_operators(pair, tmp_path):
+    assert pair.run(_trainer, tmp_path) == [IN_THREE_STEPS] * 2
+
+
+def test_strict_says_that_inductors_settings_do_nothing_for_the_trainer(pair, tmp_path):
+    assert pair.run(_trainer_under_inductors_settings, tmp_path) == [(0, True)] * 2
+
+
+def test_graph_trainer_takes_the_passes_through_inductors_settings(pair, tmp_path):
+    assert pair.run(_graph_trainer, tmp_path) == [IN_THE_GRAPH] * 2
+
+
+def test_trainer_beside_fsdp(tmp_path):
+    with Ranks(4) as ranks:
+        assert ranks.run(_trainer, tmp_path) == [IN_THREE_STEPS] * 4
+
+
+@pytest.mark.exhaustive
+def test_graph_trainer_beside_fsdp(tmp_path):
+    with Ranks(4) as ranks:
+        assert ranks.run(_graph_trainer, tmp_path, timeout=900) == [IN_THE_GRAPH] * 4

@@ -17,7 +17,7 @@ from ..graph.matmuls import beside_matmul
 from ..graph.refusals import Refusal
 from ..graph.wire import note_in_flight, started_beside
 from ..runtime import compile_options, obstacles, topology
-from . import plugins, store, tracelog
+from . import plugins, store, strictness, tracelog
 from .context import Context
 from .hooks import Stage
 from .options import Options, parse
@@ -49,6 +49,8 @@ class Pipeline:
             raise TypeError(f"options must map names to values, not be {options!r}")
         installed = plugins.discover()
         ours, rest = parse({**defaults, **(options or {})}, plugins.switches(installed), inductor.option_names())
+        if ours.strict:
+            strictness.check_at_exit()
         return cls(ours, installed, obstacles.groups_to_leave(), topology.has_fast_links()), rest
 
     @property
@@ -76,6 +78,8 @@ class Pipeline:
         record.draw_before(graph)
         tracelog.show_graph(graph, f"{phase}_before")
         self.rewrite(graph, record, list(Stage)[1:])
+        if self.options.strict and phase == "backward":
+            strictness.warn_if_none_seen()
         tracelog.show_graph(graph, f"{phase}_after")
         if record.entries:
             record.finish(graph, self.options)
@@ -105,6 +109,8 @@ class Pipeline:
         for stage in stages:
             if stage is Stage.NORMALIZE:
                 note_in_flight(graph)
+            if stage is Stage.MUTATE and not self.dry_run:
+                strictness.note_graph(graph, record)
             if stage is Stage.MUTATE and self.options.strict:
                 self._refuse_unfused(graph, record)
             for each in self.passes:
