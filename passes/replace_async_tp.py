@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import torch
 from torch import fx
@@ -21,9 +22,13 @@ class ReplaceAsyncTP:
     def apply(self, graph: fx.Graph, context: Context) -> None:
         changed = False
         for node in list(graph.nodes):
-            if (call := ops.async_tp_call(node)) and all(map(tg.has_known_size, (call.left, *call.rights))):
+            if (call := ops.async_tp_call(node)) is None:
+                continue
+            if all(map(tg.has_known_size, (call.left, *call.rights))):
                 (_replace_scatter if call.reduction else _replace_gather)(node, call)
                 changed = True
+            else:
+                warnings.warn(f"tpbackend's pass leaves a call of {node.target}: data decides its sizes", stacklevel=1)
         if changed:
             tg.note_in_flight(graph)  # this is the first pass, so no wait has moved
 

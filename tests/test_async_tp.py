@@ -324,6 +324,17 @@ def test_optimize_replaces_them_unless_the_pass_is_off():
         assert (code.count("ops.tpbackend."), code.count("ops.symm_mem.")) == ((3, 0) if on else (0, 3))
 
 
+@pytest.mark.usefixtures("fake_group")
+def test_the_pass_leaves_sizes_that_depend_on_data_to_the_replacement():
+    def program(x, w):
+        return theirs.fused_all_gather_matmul(x[x[:, 0] > 0], [w], 0, world())[1][0]
+
+    tensors = randn(4, K).abs(), randn(K, N)
+    with tpbackend.replace_async_tp() as handle, pytest.warns(UserWarning, match="data decides its sizes"):
+        assert compile_program(program)(*tensors).shape == (12, N)
+    assert handle.calls == 1
+
+
 def _the_page():
     names = {"x": randn(4, K), "w": randn(K, N), "group": dist.group.WORLD}
     with mock.patch.dict("os.environ", TPBACKEND_FUSE="always", TPBACKEND_CODEGEN="eager"), fused_calls() as calls:
