@@ -13,6 +13,7 @@ from .matmul_all_reduce import MatmulAllReduce
 from .matmul_reduce_scatter import MatmulReduceScatter
 from .merge_collectives import GuardMergedCollectives, MergeCollectives
 from .overlap_scheduling import OverlapScheduling
+from .replace_async_tp import ReplaceAsyncTP
 from .wait_insertion import WaitInsertion
 
 
@@ -20,6 +21,7 @@ from .wait_insertion import WaitInsertion
 def tpbackend_passes() -> list[Pass]:
     return [
         FillEmptyPads(),
+        ReplaceAsyncTP(),
         WaitInsertion(),
         MergeCollectives(),
         BypassBuffers(),

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.support.programs import gather, reduce, scatter, start_gather, wait
+from tests.support.programs import gather, reduce, scatter, start_gather, wait, world
 from tpbackend import Stage, ops, passes, proofs
 from tpbackend.graph import Kind, collectives
 from tpbackend.pipeline.records import Record
@@ -25,6 +25,11 @@ aten = torch.ops.aten
 
 def fill_empty_pads(x, w):
     return x + F.pad(aten.full.default([0, 6], 0.0), (0, 0, 0, 6))
+
+
+def replace_async_tp(x, w):
+    _, (hidden,) = torch.ops.symm_mem.fused_all_gather_matmul(x, [w], 0, world())
+    return torch.ops.symm_mem.fused_matmul_reduce_scatter(hidden, w, "sum", 0, world())
 
 
 def wait_insertion(x, w):
@@ -86,6 +91,7 @@ def shared_input(x, w):
 # By the name of the pass: its program, and the passes that run before the graph is first shown.
 CASES = {
     "fill_empty_pads": (fill_empty_pads, []),
+    "replace_async_tp": (replace_async_tp, []),
     "wait_insertion": (wait_insertion, []),
     "merge_collectives": (merge_collectives, []),
     "all_gather_matmul.buffers": (through_a_buffer, []),

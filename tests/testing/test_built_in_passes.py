@@ -17,7 +17,8 @@ COUNT, SEED = map(int, os.environ.get("KIT_PROGRAMS", "80,0").split(","))
 # About half of what each rewrites. The margin is for other versions of Hypothesis, which draw other programs.
 FLOORS = {"wait_insertion": 0.3, "all_gather_matmul": 0.1, "overlap_scheduling": 0.2, "collective_inplacing": 0.25}
 LEAST = 0.05
-DRAWN_FOR = [name for name in BUILT_IN if name != "fill_empty_pads"]  # no drawn program has an empty shard
+# No drawn program has an empty shard, or calls async-TP.
+DRAWN_FOR = [name for name in BUILT_IN if name not in ("fill_empty_pads", "replace_async_tp")]
 
 
 @pytest.mark.versions

@@ -27,6 +27,11 @@ class Kind(Enum):
     REDUCE = "reduce"
     SCATTER = "scatter"
 
+    @property
+    def operator(self) -> Any:
+        """The functional collective of this kind."""
+        return getattr(c10d, self.value).default
+
 
 # Each kind's functional operator, and its forms that write to an argument, where this PyTorch has them.
 _KINDS: dict[Any, Kind] = {

@@ -4,6 +4,7 @@ from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message
 from .all_reduce import MatmulAllReduce, MatmulAllReduceNorm
+from .async_tp import AsyncTPCall, async_tp_call
 from .declaration import FusedOp, Settings
 from .deferred import DeferAllGather, DeferredAllGather
 from .dispatch import call, operator_of
@@ -15,7 +16,22 @@ from .transfer import Transfer
 
 # fmt: off
 __all__ = [
-    "AllGatherMatmul", "DeferAllGather", "DeferredAllGather", "FusedOp", "MatmulAllGather", "MatmulAllReduce",
-    "MatmulAllReduceNorm", "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Settings", "Transfer", "Work",
-    "call", "operator_of",
+    "AllGatherMatmul",
+    "AsyncTPCall",
+    "DeferAllGather",
+    "DeferredAllGather",
+    "FusedOp",
+    "MatmulAllGather",
+    "MatmulAllReduce",
+    "MatmulAllReduceNorm",
+    "MatmulReduceScatter",
+    "MergedReduction",
+    "Message",
+    "Path",
+    "Settings",
+    "Transfer",
+    "Work",
+    "async_tp_call",
+    "call",
+    "operator_of",
 ]
