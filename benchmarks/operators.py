@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpbackend import ops
+from tpbackend import functional, ops
 from tpbackend.ops.dispatch import register
 
 from .rigs import DTYPE, Rig, random
@@ -16,6 +16,11 @@ from .shapes import Shape
 from .timing import Run
 
 FLOAT8 = torch.float8_e4m3fn
+FUNCTIONS: dict[str, Any] = {
+    "gather": functional.all_gather_matmul,
+    "scatter": functional.matmul_reduce_scatter,
+    "all-reduce": functional.matmul_all_reduce,
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,13 @@ def operator_for(shape: Shape, group: dist.ProcessGroup, device: str = "cuda", d
     if shape.kind == "scatter":
         return ops.MatmulReduceScatter(settings, inputs, *product, inner=m // ranks)
     return ops.MatmulAllReduce(settings, inputs, *product)
+
+
+def as_function(rig: Rig, shape: Shape) -> Run:
+    """The same call in eager, with no gradients."""
+    op = operator_for(shape, rig.group)
+    operands = (op.shard[0], op.weights) if shape.kind == "gather" else (*op.inputs, *op.weights)
+    return functools.partial(FUNCTIONS[shape.kind], *operands, rig.group, options={"fuse": "always"})
 
 
 def joined(matrices: list[torch.Tensor], dim: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 import triton
 
 FORMAT_VERSION = 1
-COLOURS = {"tpbackend": "#1b6ca8", "async-TP": "#e08a1e", "no fusion": "#a5a5a5"}
+COLOURS = {"tpbackend": "#1b6ca8", "functional": "#7fb3d9", "async-TP": "#e08a1e", "no fusion": "#a5a5a5"}
 
 Row = dict[str, Any]
 

@@ -22,6 +22,8 @@ def _measure(rig: Rig, shape: Shape, arguments: argparse.Namespace) -> results.R
         dist.destroy_process_group(rig.group)
         rig.join(dist.new_group())
     contest = problem(rig, shape)
+    if arguments.functional:
+        contest.runs["functional"] = operators.as_function(rig, shape)
     contest.check()
     for run in contest.runs.values():
         run()  # every workspace reaches its size before any graph is captured
@@ -83,12 +85,18 @@ def main() -> None:
     parser.add_argument("--held", type=int, default=0, metavar="SMS", help="also time with SMs held by another kernel")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender; default: 15")
     parser.add_argument("--profile", action="store_true", help="show when each of our kernels starts and ends")
+    parser.add_argument("--functional", action="store_true", help="also time the calls of tpbackend.functional")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 0 <= arguments.held <= 64 or (arguments.held and arguments.rig == "scale"):
         parser.error("--rounds must be positive, and --held from 0 to 64 on a rig with the whole GPU")
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if arguments.rig == "real" else arguments.ranks
     default = "balanced" if arguments.rig == "link" else "llama"
     suites = chosen_suites(arguments, ranks, default, scaled=arguments.rig == "scale")
+    every_row = [shape for suite in suites.values() for shape in suite]
+    if arguments.functional and any(
+        each.float8 or each.depths[1:] or each.kind not in operators.FUNCTIONS for each in every_row
+    ):
+        parser.error("--functional takes gathers, and scatters and all-reduces of one term, in bf16")
     running.start(arguments.rig)
     rig = Real() if arguments.rig == "real" else Loopback(arguments.rig, ranks)
     hardware = results.hardware()

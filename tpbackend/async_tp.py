@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .compat import async_tp, distributed
+from .compat.calls import current_phase
 from .compat.tensors import as_kernel
 from .functional.running import run
 from .functional.settings import Frozen, Target, frozen, target_of
@@ -89,7 +90,7 @@ def _gather(call: AsyncTPCall, target: Target, keep: bool) -> tuple[torch.Tensor
     if dim == moved.ndim - 1:
         shard, rows = moved.flatten(1)[None], moved.shape[1:]
         op = AllGatherMatmul(settings, shard, call.rights, call.dtype, form="G.T @ W", keep=keep)
-        results = run(op, target, "async-TP")
+        results = run(op, target, current_phase())
         results += [results.pop().T.contiguous()] if keep else []
         results = [each.unflatten(0, rows) for each in results]
     else:
@@ -100,7 +101,7 @@ def _gather(call: AsyncTPCall, target: Target, keep: bool) -> tuple[torch.Tensor
         shard, rows = moved.flatten(0, -2)[None], (call.ranks * len(moved), *moved.shape[1:-1])
         epilogue = [] if scale is None else _epilogue(call, scale)
         op = AllGatherMatmul(settings, shard, call.rights, call.dtype, epilogue, call.fast_accumulation, keep=keep)
-        results = [each.unflatten(0, rows).movedim(0, dim) for each in run(op, target, "async-TP")]
+        results = [each.unflatten(0, rows).movedim(0, dim) for each in run(op, target, current_phase())]
     return results.pop() if keep else None, results
 
 
@@ -117,5 +118,5 @@ def _scatter(call: AsyncTPCall, target: Target) -> torch.Tensor:
     operands = ([left], [right], call.dtype, epilogue, call.fast_accumulation)
     settings = target.settings(MatmulReduceScatter)
     op = MatmulReduceScatter(settings, *operands, reduction=call.reduction, outer=outer, inner=inner)
-    (rows,) = run(op, target, "async-TP")
+    (rows,) = run(op, target, current_phase())
     return (rows[0].T if by_column else rows).contiguous().view(shape)

@@ -40,3 +40,8 @@ def needs_derivative(tensors: Iterable[torch.Tensor | None]) -> bool:
                 raise RuntimeError("torch.export drops the backward of tpbackend.functional; export under no_grad")
             return True
     return False
+
+
+def current_phase() -> str:
+    """Of a call from another's `autograd.Function`, in which gradients are always off."""
+    return "forward" if torch._C._current_graph_task_id() == -1 else "backward"

@@ -81,10 +81,16 @@ def _all_reduce(target: Target, phase: str, shape: tuple[int, ...], *operands: A
 def gathered_products(target: Target, phase: str, operands: Operands, dim: int, keep: bool) -> list[Tensor]:
     """With `keep`, the gathered rows follow the products, as a matrix."""
     x, weights, biases, scaling = operands
-    dtype, shard, rows, scales = scaling.dtype if scaling else x.dtype, _as_shard(x, dim), scaling and scaling.rows, 0
+    dtype, shard, rows, scales = (
+        scaling.dtype if scaling else x.dtype,
+        _as_shard(x, dim),
+        scaling.rows if scaling else None,
+        0,
+    )
     epilogue: list[Tensor | None] = []
     if scaling and scaling.by_row and rows is not None:
-        shard, rows, scales = pack_scales(shard, _as_shard(rows, dim)), None, rows.shape[-1]
+        shard, scales = pack_scales(shard, _as_shard(rows, dim)), rows.shape[-1]
+        rows = None
     for index in range(len(weights)) if scaling or biases else ():
         bias = biases[index] if biases else None
         epilogue += (rows, scaling.columns[index] if scaling else None, None if bias is None else bias[None])

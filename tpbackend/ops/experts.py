@@ -242,11 +242,11 @@ class MatmulCombine(_Routed):
             terms[choices] = distributed.all_to_all(product[own_rows], ranks, group, (choice_counts, row_counts))
             return [self._summed(terms)]
         # Choices that are another rank's take a last row of zeros, and rows that are not in use go to a last choice.
-        (sources, used), choices = self.sources(), len(self.tables[0])
+        (sources, used), last = self.sources(), len(self.tables[0])
         product[capacity].zero_()
-        own_rows = sources.new_full((choices + 1,), capacity)
-        own_rows.scatter_(0, sources.where(used, choices), torch.arange(capacity, device=sources.device))
-        first, *others = own_rows[:choices].view(-1, self.top_k).T
+        own_rows = sources.new_full((last + 1,), capacity)
+        own_rows.scatter_(0, sources.where(used, last), torch.arange(capacity, device=sources.device))
+        first, *others = own_rows[:last].view(-1, self.top_k).T
         total = product[first].float()
         for other in others:
             total += product[other]

@@ -10,6 +10,7 @@ from ..launch import Chip, chip_of, operands
 from ..launch.products import Epilogue
 from ..launch.steps import run_call
 from ..transports import rows, shards, sweeps
+from ..transports.packets import Exchange
 from . import arrivals
 from .product import Product, swept
 
@@ -56,6 +57,10 @@ class Chunks(NamedTuple):
         shape = list(self.shape[1:])
         shape.insert(self.rank_axis, self.ranks)
         return matrix.view(shape).movedim(self.rank_axis, 0)
+
+    def in_packets(self, joins: bool) -> Exchange:
+        rows, segments = (self.outer * self.inner, 1) if self.by_columns else (self.outer, self.inner)
+        return Exchange.all_to_all(self.ranks, rows, segments * self.segment, joins)
 
     def requirements(self, chip: Chip | None = None) -> Need:
         """It is the same on any chip."""

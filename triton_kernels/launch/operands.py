@@ -88,7 +88,8 @@ def _vectors(matrices: Sequence[torch.Tensor | None], lengths: Sequence[int], di
 
 
 def _block_scales(rows: torch.Tensor, columns: torch.Tensor) -> BlockScales:
-    return BlockScales(rows, len(rows), *rows.stride(), columns, *(_stride(columns, dim) for dim in (-3, -1, -2)))
+    strides = _stride(columns, -3), _stride(columns, -1), _stride(columns, -2)
+    return BlockScales(rows, len(rows), rows.stride(0), rows.stride(1), columns, *strides)
 
 
 def describe_epilogues(epilogues: Sequence[Epilogue], m: int, widths: Sequence[int]) -> Extras:

@@ -20,12 +20,13 @@ _PROGRAMS = 16  # on each SM
 
 
 @triton.jit
-def _width(matrix: Aligned) -> tl.tensor:
+def _width(matrix: tl.tuple) -> tl.tensor:
+    """Each matrix is an `Aligned`."""
     return matrix.vectors * (128 // matrix.matrix.dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit
-def _cells(matrix: Aligned, tile: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def _cells(matrix: tl.tuple, tile: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """A tile is its first row, the end of all rows, and its first column."""
     rows, columns = tile[0] + tl.arange(0, _HEIGHT)[:, None], tile[2] + tl.arange(0, _WIDTH)[None, :]
     pitch = matrix.pitch * (128 // matrix.matrix.dtype.element_ty.primitive_bitwidth)
@@ -33,13 +34,13 @@ def _cells(matrix: Aligned, tile: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _read(matrix: Aligned, tile: tl.tuple) -> tl.tensor:
+def _read(matrix: tl.tuple, tile: tl.tuple) -> tl.tensor:
     cells, mask = _cells(matrix, tile)
     return tl.load(cells, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _write(matrix: Aligned, tile: tl.tuple, values: tl.tensor) -> None:
+def _write(matrix: tl.tuple, tile: tl.tuple, values: tl.tensor) -> None:
     cells, mask = _cells(matrix, tile)
     tl.store(cells, ptx.round_to(values, matrix.matrix.dtype.element_ty), mask)
 

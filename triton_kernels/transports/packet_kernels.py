@@ -24,6 +24,8 @@ from ..device.state import ABSENT, DIFFERENT_CALL, MAX_RANKS, RECORD, SIGNATURE_
 from ..device.sums import headroom, reduced
 
 GATHER, SCATTER, ONE_SHOT, TWO_SHOT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+# All-to-alls between `[ranks, rows]` chunks and a matrix of `[rows, ranks]`: from the matrix, and into it.
+DEAL, JOIN = tl.constexpr(4), tl.constexpr(5)
 
 _PRESENT = tl.constexpr(1 << SIGNATURE_BITS.value)  # in every tag, above the signature
 _WAITING = tl.constexpr(1)  # what a look at the packets finds, besides 0 for all there, or a fault and its rank
@@ -244,6 +246,7 @@ def exchange_packets(
 
     A gather's `out` and a scatter's `source` have `ranks` rows for each row of the other. A piece is `span` words long.
     In two shots it has such a part for each rank, which sums that part for all. A norm needs a row to be one piece.
+    There is a `dtype` only if something is summed.
     """
     addresses = ()
     for peer in tl.static_range(ranks):
@@ -261,10 +264,12 @@ def exchange_packets(
     parts: tl.constexpr = ranks if way == TWO_SHOT else 1
     row, lanes = piece // chunks, tl.arange(0, block)
     columns, mask, start = piece % chunks * parts * span + lanes, lanes < span, row.to(tl.int64) * words * 8
-    if way == SCATTER:
+    chunk_bytes = (tl.num_programs(0) // chunks).to(tl.int64) * words * 8
+    if way == SCATTER or way >= DEAL:
         sent = ()
         for peer in tl.static_range(ranks):
-            sent += _load_parts(source + start * ranks + peer * words * 8, columns, mask, words, span, 1)
+            offset = peer * chunk_bytes + start if way == JOIN else start * ranks + peer * words * 8
+            sent += _load_parts(source + offset, columns, mask, words, span, 1)
     else:
         sent = _load_parts(source + start, columns, mask, words, span, parts)
     if normalizes:
@@ -276,14 +281,15 @@ def exchange_packets(
         total = _summed(_swap(slots, 2 * piece * span + lanes, mask, sent, rank, mirrored), divisor, dtype)
         result = _swap(slots, (2 * piece + 1) * span + lanes, mask, (total,) * ranks, rank, mirrored)
     else:
-        if way != SCATTER:
+        if len(sent) == 1:
             sent = sent * ranks
         received = _swap(slots, row * words + columns, mask & (columns < words), sent, rank, mirrored)
-        result = received if way == GATHER else (_summed(received, divisor, dtype),)
+        result = received if dtype is None else (_summed(received, divisor, dtype),)
 
-    if way == GATHER:
+    if dtype is None:
         for peer in tl.static_range(ranks):
-            _store_parts(out + start * ranks + peer * words * 8, columns, mask, words, span, (result[peer],))
+            offset = peer * chunk_bytes + start if way == DEAL else start * ranks + peer * words * 8
+            _store_parts(out + offset, columns, mask, words, span, (result[peer],))
     else:
         if normalizes:
             result, scaled = _add_and_normalize(

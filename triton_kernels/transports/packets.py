@@ -6,7 +6,18 @@ import torch
 
 from ..device.state import Call, Need
 from ..launch import TRITON_DTYPES, Build, Chip, Launch, ceil_div, chip_of, steps
-from .packet_kernels import GATHER, ONE_SHOT, RUN, RUN_BYTES, SCATTER, TWO_SHOT, add_and_normalize, exchange_packets
+from .packet_kernels import (
+    DEAL,
+    GATHER,
+    JOIN,
+    ONE_SHOT,
+    RUN,
+    RUN_BYTES,
+    SCATTER,
+    TWO_SHOT,
+    add_and_normalize,
+    exchange_packets,
+)
 
 WORD = 8  # bytes of data in a packet. Rows are whole words.
 LONGEST_NORM = 8192 * WORD  # in bytes
@@ -65,6 +76,10 @@ class Exchange(NamedTuple):
         return cls(SCATTER.value, ranks, rows, row_bytes // WORD, average)
 
     @classmethod
+    def all_to_all(cls, ranks: int, rows: int, row_bytes: int, joins: bool) -> "Exchange":
+        return cls((JOIN if joins else DEAL).value, ranks, rows, row_bytes // WORD)
+
+    @classmethod
     def all_reduce(cls, ranks: int, rows: int, row_bytes: int, average: bool) -> "Exchange":
         way = TWO_SHOT if takes_two_shots(ranks, rows * row_bytes) else ONE_SHOT
         return cls(way.value, ranks, rows, row_bytes // WORD, average)
@@ -120,7 +135,7 @@ def exchanging(
     block, warps = _block(span, per_thread=1)
     memory = (call.state, source.data_ptr(), out.data_ptr(), *(norm or NormArguments())[:5])
     arguments = (*memory, call.signature, call.timeout_ns, words, span, chunks, ranks if average else 1)
-    dtype = None if way == GATHER.value else TRITON_DTYPES[source.dtype]
+    dtype = None if way in (GATHER.value, DEAL.value, JOIN.value) else TRITON_DTYPES[source.dtype]
     of_norm = norm.constants(source.dtype) if norm else (None, False)
     constants = (call.rank, call.mirrored, way, ranks, block, dtype, bool(norm), *of_norm, chip.hopper)
     return Launch(exchange_packets, rows * chunks, arguments, constants, Build(warps, launch_pdl=chip.hopper))
