@@ -6,6 +6,7 @@ from ..runtime.messages import Message
 from ..triton_kernels.launch.scaled_rows import packed as pack_scales
 from .all_reduce import MatmulAllReduce, MatmulAllReduceNorm
 from .all_to_all import AllToAllMatmul, MatmulAllToAll
+from .async_tp import AsyncTPCall, async_tp_call
 from .bundle import MatmulAllReduceBundle
 from .declaration import FusedOp, Settings
 from .deferred import DeferAllGather, DeferredAllGather
@@ -19,8 +20,8 @@ from .transfer import Transfer
 
 # fmt: off
 __all__ = [
-    "AllGatherMatmul", "AllToAllMatmul", "DeferAllGather", "DeferredAllGather", "DispatchMatmul", "FusedOp",
-    "MatmulAllGather", "MatmulAllReduce", "MatmulAllReduceNorm", "MatmulAllToAll", "MatmulCombine",
-    "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Route", "Settings", "Transfer", "Work", "call",
-    "operator_of", "pack_scales",
+    "AllGatherMatmul", "AllToAllMatmul", "AsyncTPCall", "DeferAllGather", "DeferredAllGather", "DispatchMatmul",
+    "FusedOp", "MatmulAllGather", "MatmulAllReduce", "MatmulAllReduceBundle", "MatmulAllReduceNorm", "MatmulAllToAll",
+    "MatmulCombine", "MatmulReduceScatter", "MergedReduction", "Message", "Path", "Route", "Settings", "Transfer",
+    "Work", "async_tp_call", "call", "operator_of", "pack_scales",
 ]
