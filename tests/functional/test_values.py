@@ -281,7 +281,7 @@ def _in_float8(by_row, backend):
 
         program = torch.compile(program, backend=backend, fullgraph=True, dynamic=True) if backend else program
         step = functools.partial(program, xs[rank], weights[rank], rows[rank], columns[rank])
-        results, fused = fused_calls(collectives, step, plain=by_row)
+        results, fused = fused_calls(collectives, step)
     assert fused == [SCATTER, GATHER, REDUCE]
     assert_equal(results, [each.bfloat16() for each in expected])
 

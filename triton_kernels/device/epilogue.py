@@ -94,31 +94,18 @@ def find_scales(
 
 
 @triton.jit
-def _four_scales(found: tl.tuple, first: tl.tensor) -> tl.tuple:
+def four_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    """The number of the block at `depth`, and the scales of four blocks from it on."""
     rows, row_step, columns, column_step, count = found
-    return hopper.load_four(rows, row_step, first, count), hopper.load_four(columns, column_step, first, count)
-
-
-@triton.jit
-def first_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
-    """A block's number, four blocks' scales from it on, and the next four's. A load takes longer than a step."""
     first = depth // SCALE_BLOCK
-    return first, _four_scales(found, first), _four_scales(found, first + 4)
-
-
-@triton.jit
-def scales_at(scales: tl.tuple, found: tl.tuple, depth: tl.tensor) -> tl.tuple:
-    first, current, following = scales
-    if depth >= (first + 4) * SCALE_BLOCK:
-        first, current, following = first + 4, following, _four_scales(found, first + 8)
-    return first, current, following
+    return first, hopper.load_four(rows, row_step, first, count), hopper.load_four(columns, column_step, first, count)
 
 
 @triton.jit
 def factors(scales: tl.tuple, depth: tl.tensor) -> tl.tensor:
     """For each row of the step that starts at `depth`."""
     nth = depth // SCALE_BLOCK - scales[0]
-    return hopper.one_of_four(scales[1][0], nth) * hopper.one_of_four(scales[1][1], nth)
+    return hopper.one_of_four(scales[1], nth) * hopper.one_of_four(scales[2], nth)
 
 
 @triton.jit

@@ -77,7 +77,8 @@ def _spin(warp: Warp, flag: tl.tensor, least: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fail_where(failed: tl.tensor, warp: Warp, fault: tl.tensor) -> None:
-    ptx.trap_where(failed, warp.call.state + RECORD, ptx.lane() % MAX_RANKS, warp.call.signature * 256 + fault)
+    call = warp.call
+    ptx.trap_where(failed, call.state + RECORD, ptx.lane() % MAX_RANKS, call.signature * 256 + fault, call.rank)
 
 
 @triton.jit

@@ -293,6 +293,40 @@ def _hand_over(ring: _Ring, block: tl.tensor, tile: tl.tensor, parity: tl.tensor
 
 
 @triton.jit
+def _run_steps(
+    ring: _Ring,
+    span: tl.tuple,
+    total: tl.tensor,
+    cursor: tl.tuple,
+    last: tl.tuple,
+    scaled: tl.tuple,
+    half: tl.constexpr,
+    config: tl.constexpr,
+    hooks: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """`span` is the first step, the end, and all the tile's steps. `scaled` has block scales, and the tile's start."""
+    first, stop, steps = span
+    stage, parity, used, note_parity = cursor
+    for index in range(first, stop):
+        hopper.wait(ring.filled, stage, parity)
+        a, b = _operands(ring, stage, half, config)
+        if config.block_scaled:
+            factors = epilogue.factors(scaled[0], (scaled[1] + index) * config.k)
+            total = hopper.multiply_scaled(a, b, total, factors)
+        else:
+            total = hopper.multiply(a, b, total, config.promoted)
+        hopper.await_reads(0)
+        hopper.arrive(ring.emptied, tl.maximum(used, 0), used >= 0)
+        if hooks.publish is not None:  # noqa: SIM102
+            # The last tile's stores complete while the tensor cores have work.
+            if (index == tl.minimum(2, steps - 1)) & (last[0] >= 0):
+                note_parity = _hand_over(ring, last[0], last[1], note_parity, config)
+        used = stage
+        stage, parity = _next_stage(stage, parity, config)
+    return total, (stage, parity, used, note_parity)
+
+
+@triton.jit
 def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.constexpr, hooks: tl.constexpr) -> None:
     ring = job.ring
     if hooks.prepare is not None:
@@ -309,28 +343,19 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
         row += half * (config.m // 2)
         places = _places(job, results, group, row, column, config)
         total = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
+        cursor, last = (stage, parity, used, note_parity), (last_block, last_tile)
         if config.block_scaled:
             _, which, panel = _pick(results.products, column, job.sizes)
             depth = job.sizes.steps * config.k
             found = epilogue.find_scales(results.extras, group, row, panel * config.m, depth, which, total)
-            scales = epilogue.first_scales(found, start * config.k)
-        for index in range(steps):
-            hopper.wait(ring.filled, stage, parity)
-            a, b = _operands(ring, stage, half, config)
-            if config.block_scaled:
-                total = hopper.multiply_scaled(a, b, total, epilogue.factors(scales, (start + index) * config.k))
-            else:
-                total = hopper.multiply(a, b, total, config.promoted)
-            hopper.await_reads(0)
-            hopper.arrive(ring.emptied, tl.maximum(used, 0), used >= 0)
-            if hooks.publish is not None:  # noqa: SIM102
-                # The last tile's stores complete while the tensor cores have work.
-                if (index == tl.minimum(2, steps - 1)) & (last_block >= 0):
-                    note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
-            if config.block_scaled:
-                scales = epilogue.scales_at(scales, found, (start + index + 1) * config.k)
-            used = stage
-            stage, parity = _next_stage(stage, parity, config)
+            following = epilogue.four_scales(found, start * config.k)
+            for first in range(0, steps, 4):  # a load takes longer than a step, so it has four to arrive in
+                scales, following = following, epilogue.four_scales(found, (start + first + 4) * config.k)
+                span = (first, tl.minimum(first + 4, steps), steps)
+                total, cursor = _run_steps(ring, span, total, cursor, last, (scales, start), half, config, hooks)
+        else:
+            total, cursor = _run_steps(ring, (0, steps, steps), total, cursor, last, (), half, config, hooks)
+        stage, parity, used, note_parity = cursor
         panels = epilogue.cut(hopper.await_products(total), config.m)
         hopper.arrive(ring.emptied, used)
         if config.gated:  # rounded first, to give the bits that a kernel of its own would

@@ -104,9 +104,10 @@ def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.tensor) -> None:
+def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.tensor, rank: tl.tensor) -> None:
     """Leave `fault` in the host's words, whose address is at `record`, and kill the context: no result can be read."""
     # A quarter of a second lets the host print the cause first: NCCL's watchdog aborts a process whose context is dead.
+    # Each rank waits longer than the last: of two processes that trap at once on one GPU, the driver may tell only one.
     code: tl.constexpr = """{
         .reg .pred p;
         .reg .b64 word, start;
@@ -122,12 +123,13 @@ def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.
         nanosleep.u32 1000000;
         mov.u64 word, %globaltimer;
         sub.s64 word, word, start;
-        setp.lt.s64 p, word, 250000000;
+        setp.lt.s64 p, word, $5;
         @p bra PAUSE;
         trap;
         FINE:
         }"""
-    asm(code, "=&r,r,l,r,l,~{memory}", (failed.to(tl.int32), record, lane, fault.to(tl.int64)))
+    pause_ns = 250000000 + 700000000 * tl.cast(rank, tl.int64)
+    asm(code, "=&r,r,l,r,l,l,~{memory}", (failed.to(tl.int32), record, lane, fault.to(tl.int64), pause_ns))
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from ..device.state import MAX_RANKS
 from ..launch import Build, Launch, ceil_div, chip_of, steps, tuning
 
 MOST_EXPERTS = 1024  # that the kernels take
-_NUMBERED, _COUNTED, _PLACED = tl.constexpr(128), tl.constexpr(8192), tl.constexpr(1024)  # entries at a time
+_NUMBERED, _COUNTED, _PLACED = tl.constexpr(256), tl.constexpr(4096), tl.constexpr(1024)  # entries at a time
 
 
 class Sizes(NamedTuple):
@@ -50,9 +50,9 @@ def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
 
 
 @triton.jit
-def _bins(choices: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
+def _bins(choices: tl.tensor, within: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """The experts of a program's choices. The next bin is for those that name none, and the last for spare lanes."""
-    at = tl.program_id(0) * _NUMBERED + tl.arange(0, _NUMBERED)
+    at = tl.program_id(0) * _NUMBERED + within
     chosen = tl.load(choices + at, at < count, 0)
     return tl.where(at < count, tl.where((chosen >= 0) & (chosen < experts), chosen.to(tl.int32), experts), experts + 1)
 
@@ -60,9 +60,8 @@ def _bins(choices: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor
 @triton.jit
 def count_choices(given: tl.tuple, count: tl.int32, counts: tl.tensor, sizes: Sizes, span: tl.constexpr) -> None:
     """A histogram of each stretch of choices."""
-    tl.store(
-        counts + tl.program_id(0) * span + tl.arange(0, span), tl.histogram(_bins(given[0], count, sizes.experts), span)
-    )
+    chosen = _bins(given[0], tl.arange(0, _NUMBERED), count, sizes.experts)
+    tl.store(counts + tl.program_id(0) * span + tl.arange(0, span), tl.histogram(chosen, span))
 
 
 @triton.jit
@@ -73,15 +72,16 @@ def number_choices(
     height: tl.constexpr = _COUNTED // span
     stretch, within, bins = tl.program_id(0), tl.arange(0, _NUMBERED), tl.arange(0, span)
     at, earlier = stretch * _NUMBERED + within, tl.full((height, span), 0, tl.int32)
-    chosen, weight = _bins(given[0], count, sizes.experts), tl.load(given[1] + at, at < count, 0.0)
+    chosen, weight = _bins(given[0], within, count, sizes.experts), tl.load(given[1] + at, at < count, 0.0)
     for start in range(0, stretch, height):
         others = start + tl.arange(0, height)[:, None]
         earlier += tl.load(counts + others * span + bins, others < stretch, 0)
-    totals, is_earlier = tl.sum(earlier, 0), (chosen[:, None] == chosen[None, :]) & (within[:, None] < within[None, :])
-    numbers, entries = (
-        tl.gather(totals, chosen, 0) + tl.sum(is_earlier.to(tl.int32), 0),
-        listed + sizes.experts + 1 + at,
-    )
+    alike = tl.full((_COUNTED // _NUMBERED, _NUMBERED), 0, tl.int32)
+    for start in range(0, tl.minimum(count - stretch * _NUMBERED, _NUMBERED), alike.shape[0]):
+        others = start + tl.arange(0, alike.shape[0])[:, None]
+        alike += ((_bins(given[0], others, count, sizes.experts) == chosen) & (others < within)).to(tl.int32)
+    totals, entries = tl.sum(earlier, 0), listed + sizes.experts + 1 + at
+    numbers = tl.gather(totals, chosen, 0) + tl.sum(alike, 0)
     tl.store(entries, tl.where(chosen < sizes.experts, numbers * sizes.experts + chosen, -1), at < sizes.choices)
     tl.store(entries + sizes.choices, weight.to(tl.float32).to(tl.int32, bitcast=True), at < sizes.choices)
     if stretch == tl.num_programs(0) - 1:
@@ -142,8 +142,8 @@ def _span(count: int) -> int:
 def numbering(choices: Tensor, weights: Tensor, listed: Tensor, sizes: Sizes) -> list[Launch]:
     stretches, span = ceil_div(sizes.choices, _NUMBERED.value), _span(sizes.experts + 2)
     arguments = ((choices, weights), choices.numel(), listed.new_empty(stretches, span), sizes)
-    counting = Launch(count_choices, stretches - 1, arguments, (span,), Build(4), (choices.dtype, weights.dtype))
-    last = counting._replace(kernel=number_choices, programs=stretches, arguments=(*arguments, listed), build=Build(8))
+    counting = Launch(count_choices, stretches - 1, arguments, (span,), Build(8), (choices.dtype, weights.dtype))
+    last = counting._replace(kernel=number_choices, programs=stretches, arguments=(*arguments, listed))
     return [counting, last] if stretches > 1 else [last]
 
 

@@ -83,7 +83,7 @@ def _await(slots: Slots, offsets: tl.tensor, mask: tl.tensor, rank: tl.constexpr
             trouble = tl.max(troubles)
         lanes = tl.arange(0, MAX_RANKS)
         failed = lanes == tl.where(trouble != 0, trouble % MAX_RANKS, -1)
-        ptx.trap_where(failed, slots.state + RECORD, lanes, (slots.tag - _PRESENT) * 256 + trouble // MAX_RANKS)
+        ptx.trap_where(failed, slots.state + RECORD, lanes, (slots.tag - _PRESENT) * 256 + trouble // MAX_RANKS, rank)
     return pairs
 
 

@@ -46,10 +46,10 @@ def have_reached(flags: tl.tensor, least: tl.tensor) -> tl.tensor:
     return tensor(bool((_acquire(flags) - array(least) >= 0).all()), tl.int1)
 
 
-def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.tensor) -> None:
+def trap_where(failed: tl.tensor, record: tl.tensor, lane: tl.tensor, fault: tl.tensor, rank: tl.tensor) -> None:
     where, ranks, faults = np.broadcast_arrays(array(failed), array(lane), array(fault))
-    for rank, each in zip(ranks[where], faults[where], strict=True):
-        ctypes.c_int64.from_address(number(tl.load(record)) + 8 * int(rank)).value = int(each)
+    for peer, each in zip(ranks[where], faults[where], strict=True):
+        ctypes.c_int64.from_address(number(tl.load(record)) + 8 * int(peer)).value = int(each)
     if where.any():
         raise TrapError
 
