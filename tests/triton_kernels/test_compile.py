@@ -1,5 +1,6 @@
 """Build the launches that a GPU would run, on a machine that has none."""
 
+import functools
 import math
 import re
 import subprocess
@@ -10,11 +11,15 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 from tpbackend.triton_kernels.device.state import Call
-from tpbackend.triton_kernels.fused import gather, replicate, scatter
-from tpbackend.triton_kernels.fused.matmul import Matmul
-from tpbackend.triton_kernels.fused.product import Product
+from tpbackend.triton_kernels.fused import arrivals, gather, replicate, scatter
+from tpbackend.triton_kernels.fused.matmul import Matmul, Ragged
+from tpbackend.triton_kernels.fused.product import Product, swept
 from tpbackend.triton_kernels.launch import Chip, Launch, steps, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
+from tpbackend.triton_kernels.local import routing
+from tpbackend.triton_kernels.local import rows as local
+from tpbackend.triton_kernels.transports import rows as arriving
+from tpbackend.triton_kernels.transports import sweeps
 
 # The most shared memory that one program may have, from the CUDA programming guide.
 A100, H100, B200 = Chip(80, 108, 163 << 10), Chip(90, 132, 227 << 10), Chip(100, 148, 227 << 10)
@@ -69,8 +74,12 @@ def planned(
 
 
 def built(operator, chip=H100, **how):
+    return compiled(planned(operator, chip, **how), chip)
+
+
+def compiled(plan, chip=H100):
     """The PTX of each kernel, which must fit in shared memory."""
-    kernels = [step.compile(chip.capability) for step in planned(operator, chip, **how) if isinstance(step, Launch)]
+    kernels = [step.compile(chip.capability) for step in plan if isinstance(step, Launch)]
     for kernel in kernels:
         (reserved,) = re.findall(r"reserved\[(\d+)\]", kernel.asm["ptx"])
         assert kernel.metadata.shared + int(reserved) <= chip.shared_bytes
@@ -166,3 +175,66 @@ def test_new_sizes_compile_no_new_kernel():
         return [planned(operator, rows=rows)[0].compile(90).hash for operator in ("gather", "scatter")]
 
     assert hashes(1) == hashes(77) == hashes(256)
+
+
+def _all_to_all(operator, chip=H100):
+    """Or an expert layer's."""
+    rows, stack, epilogue = _matrix(2048, BF16), torch.empty(4, WIDTH, WIDTH, dtype=BF16), Epilogue(BF16)
+    ragged = Ragged(torch.empty(4, dtype=torch.int32), torch.empty(64, dtype=torch.int32), 1 << 20)
+    pulled = functools.partial(arrivals.plan, chip, CALL)
+    match operator:
+        case "into columns":
+            return pulled(arriving.BY_COLUMNS, arriving.Source(8, 2048, 1, 128), rows, rows, [stack[0].T], [epilogue])[
+                0
+            ]
+        case "into groups of rows":
+            return pulled(arriving.BY_ROWS, arriving.Source(8, 4, 64, 1024), rows, rows, [stack], [epilogue])[0]
+        case "dispatch":
+            source = arriving.Source(8, 32, 8, 1024, 16)
+            return pulled(arriving.ROUTED, source, rows, rows, [stack.mT] * 2, [epilogue] * 2, ragged, gated=True)[0]
+        case "from columns":
+            target = sweeps.Target(sweeps.BY_COLUMNS, 8, 2048, 1, 128, 16)
+            return swept(chip, CALL, target, Product([(rows, stack[0])], epilogue))
+    product = Product([(rows, stack.mT)], Epilogue(BF16, torch.empty(2048, 1)), ragged=ragged)
+    return swept(chip, CALL, sweeps.Target(sweeps.ROUTED, 8, 32, 8, 1024, 16, 16), product)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        pytest.param("dispatch", marks=pytest.mark.versions),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("combine", "into columns", "from columns")),
+        pytest.param("into groups of rows", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_all_to_all_is_one_kernel_with_the_same_fences(operator):
+    (ptx,) = compiled(_all_to_all(operator))
+    assert "wgmma.wait_group.sync.aligned 1" in ptx
+    assert _in_order(ptx, "ld.acquire.sys", "fence.proxy.async.global", "cp.async.bulk.shared::cluster.global")
+    assert _in_order(ptx, "cp.async.bulk.wait_group 0", "red.release.gpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", ["dispatch", "combine"])
+def test_experts_transports_compile_before_hopper(operator):
+    assert "cp.async.cg" in compiled(_all_to_all(operator, A100), A100)[-1]
+
+
+@pytest.mark.versions
+def test_block_scales_compile_within_shared_memory():
+    epilogue = Epilogue(BF16, torch.empty(2048, 4), torch.empty(4, 4))
+    assert len(built("scatter", tile=1, dtype=E4M3, epilogue=epilogue)) == 1
+
+
+@pytest.mark.versions
+def test_kernels_of_an_expert_layer_compile_and_move_whole_vectors():
+    sizes, ints, rows = routing.Sizes(8, 128, 4096), torch.empty(8, 16, dtype=torch.int32), _matrix(8, BF16)
+    placing = routing.placing(ints, routing.empty_tables(sizes, 8, ints), 0, sizes, 128)
+    for launch in (*routing.numbering(ints.long(), rows, ints, sizes), placing):
+        launch.compile(90)
+    for launch in (
+        local.launch_on(local.each_tile, [rows] * 5, ints, step=local._gate_backward),
+        local.launch_on(local.weigh_rows, [rows] * 4, ints, (ints.float(), ints, ints.float())),
+        local.launch_on(local.clear_rows, [rows], ints),
+    ):
+        assert "st.global.v4" in launch.compile(90).asm["ptx"]

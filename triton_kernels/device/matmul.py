@@ -308,10 +308,11 @@ def _run_steps(
     first, stop, steps = span
     stage, parity, used, note_parity = cursor
     for index in range(first, stop):
+        if config.block_scaled:  # before the wait, or the shuffles come between the matrix instructions
+            factors = epilogue.factors(scaled[0], (scaled[1] + index) * config.k)
         hopper.wait(ring.filled, stage, parity)
         a, b = _operands(ring, stage, half, config)
         if config.block_scaled:
-            factors = epilogue.factors(scaled[0], (scaled[1] + index) * config.k)
             total = hopper.multiply_scaled(a, b, total, factors)
         else:
             total = hopper.multiply(a, b, total, config.promoted)
