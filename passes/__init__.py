@@ -6,6 +6,7 @@ if __name__ != "tpbackend.passes":
 from tpbackend import Pass, hookimpl, ops
 
 from .all_gather_matmul import AllGatherChunks, AllGatherContraction, AllGatherMatmul, BypassBuffers, KeepHiddenGathers
+from .all_to_all import AllToAll, ExpandDTensorAllToAlls
 from .bundle_all_reduces import BundleAllReduces
 from .collective_inplacing import CollectiveInplacing, CopySharedInputs
 from .fill_empty_pads import FillEmptyPads
@@ -23,6 +24,7 @@ def tpbackend_passes() -> list[Pass]:
     return [
         FillEmptyPads(),
         ReplaceAsyncTP(),
+        ExpandDTensorAllToAlls(),
         WaitInsertion(),
         MergeCollectives(),
         BypassBuffers(),
@@ -35,6 +37,7 @@ def tpbackend_passes() -> list[Pass]:
         AllGatherContraction(),
         MatmulAllGather(),
         AllGatherChunks(),
+        AllToAll(),
         OverlapScheduling(),
         GuardMergedCollectives(),
         CollectiveInplacing(),

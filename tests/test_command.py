@@ -34,7 +34,7 @@ def test_passes_are_listed_in_order_with_origin_and_state(folder, monkeypatch, c
     assert main(["passes"]) == 0
     _, *rows = map(str.split, capsys.readouterr().out.splitlines())
     assert [row[1] for row in rows[:-1]] == [each.name for each in passes.tpbackend_passes()]
-    assert rows[2][:4] == ["NORMALIZE", "wait_insertion", "off", "tpbackend"]
+    assert rows[3][:4] == ["NORMALIZE", "wait_insertion", "off", "tpbackend"]
     assert rows[-1] == ["MUTATE", r"last\x1b[2J", "on", "extra", "1.0"]
 
 

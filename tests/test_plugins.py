@@ -33,7 +33,7 @@ def test_passes_run_by_stage_then_built_ins_then_name(plugin):
     names = " ".join(found.rewrite.name for found in discover() if "." not in found.rewrite.name)
     assert names == (
         "fill_empty_pads replace_async_tp wait_insertion merge_collectives all_gather_matmul matmul_reduce_scatter "
-        "matmul_all_reduce alpha zeta overlap_scheduling order collective_inplacing copy_shared_inputs"
+        "matmul_all_reduce all_to_all alpha zeta overlap_scheduling order collective_inplacing copy_shared_inputs"
     )
 
 

@@ -18,7 +18,7 @@ def fuse_consumers(context: Context, consumers: proofs.Consumers, written: Writt
     shard = tg.rearrange_as(at, gather.inputs[0], matrix.dtypes[0], consumers.shard.shape, want=consumers.shard.flat)
     weights = [_weight(at, use) for use in uses]
     deferred = defer(context, written, gather, start)
-    epilogue = [tensor for use in uses for tensor in _epilogue(at, use)]
+    epilogue = [tensor for use in uses for tensor in epilogue_of_use(at, use)]
     products = context.emit(
         ops.AllGatherMatmul,
         gather,
@@ -34,7 +34,7 @@ def fuse_consumers(context: Context, consumers: proofs.Consumers, written: Writt
     )
     # Last to first, since a matmul's addend may be an earlier one.
     for use, product in reversed(list(zip(uses, products, strict=False))):
-        _replace_matmul(use, product)
+        replace_matmul(use, product)
     consumers.remove_gather(products[-1] if keep else None)
 
 
@@ -43,7 +43,7 @@ def _weight(at: fx.Node, use: proofs.Use) -> fx.Node:
     return tg.transpose(at, weight) if use.flipped else weight
 
 
-def _epilogue(at: fx.Node, use: proofs.Use) -> list[fx.Node | None]:
+def epilogue_of_use(at: fx.Node, use: proofs.Use) -> list[fx.Node | None]:
     matmul, bias = use.matmul, use.bias and tg.reshape(at, use.bias, (1, tg.count_of(use.bias)))
     if matmul.alpha != 1 and use.matrix.form == "G @ W":
         device = at.meta["val"].device
@@ -57,7 +57,7 @@ def _epilogue(at: fx.Node, use: proofs.Use) -> list[fx.Node | None]:
     return [tg.reshape(at, rows, (tg.count_of(rows), 1)), tg.reshape(at, columns, (1, tg.count_of(columns))), bias]
 
 
-def _replace_matmul(use: proofs.Use, product: fx.Node) -> None:
+def replace_matmul(use: proofs.Use, product: fx.Node) -> None:
     matmul, at = use.matmul, use.matmul.node
     if padding := use.matrix.padding:
         product = tg.reshape(at, product, (padding.outer, padding.full, tg.shape_of(product)[1]))

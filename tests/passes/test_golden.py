@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.tensor  # registers the fake kernel of DTensor's all-to-all
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -18,6 +19,7 @@ from tpbackend import Stage, ops, passes, proofs
 from tpbackend.graph import Kind, collectives
 from tpbackend.pipeline.records import Record
 from tpbackend.pipeline.runner import Pipeline
+from tpbackend.testing.collectives import all_to_all
 
 FOLDER = Path(__file__).parent / "golden"
 aten = torch.ops.aten
@@ -83,6 +85,14 @@ def in_chunks(x, w):
     return [chunk @ w for chunk in gather(x).split(10)]
 
 
+def between_sharded_dimensions(x, w):
+    return torch.ops._dtensor.shard_dim_alltoall(x, 0, 1, world())
+
+
+def there_and_back(x, w):
+    return all_to_all(all_to_all(x @ w, 1, 0).sin(), 0, 1) @ w
+
+
 def overlap_scheduling(x, w):
     product = w @ w
     return reduce(x.sin()) + product
@@ -101,6 +111,7 @@ def shared_input(x, w):
 CASES = {
     "fill_empty_pads": (fill_empty_pads, []),
     "replace_async_tp": (replace_async_tp, []),
+    "all_to_all.dtensor": (between_sharded_dimensions, []),
     "wait_insertion": (wait_insertion, []),
     "merge_collectives": (merge_collectives, []),
     "all_gather_matmul.buffers": (through_a_buffer, []),
@@ -112,6 +123,7 @@ CASES = {
     "all_gather_matmul.contractions": (weight_gradient, []),
     "all_gather_matmul.products": (logits, []),
     "all_gather_matmul.chunks": (in_chunks, []),
+    "all_to_all": (there_and_back, []),
     "overlap_scheduling": (overlap_scheduling, []),
     "merge_collectives.guard": (merge_collectives, ["merge_collectives"]),
     "collective_inplacing": (collective_inplacing, []),
@@ -186,6 +198,7 @@ def test_proofs_change_nothing():
         Kind.ALL_GATHER: [proofs.prove_consumers, proofs.prove_converted, proofs.prove_gathered_product],
         Kind.REDUCE_SCATTER: [proofs.prove_producers],
         Kind.ALL_REDUCE: [proofs.prove_reduced_product, proofs.prove_bundle, proofs.prove_joined_products],
+        Kind.ALL_TO_ALL: [proofs.prove_all_to_all],
     }
     by_kind[Kind.ALL_GATHER].append(proofs.prove_split_rows)
     found = []

@@ -15,6 +15,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import CleanDiv, FloorDiv, Max, Mod, PythonMod
 
+from .divisors import known_divisors
+
 aten = torch.ops.aten
 UNSAFE_VIEW = aten._unsafe_view.default
 CASTS = frozenset({aten._to_copy.default, torch.ops.prims.convert_element_type.default})
@@ -75,15 +77,14 @@ def guarded_expression_of(size: int | torch.SymInt) -> Any:
     expression = expression_of(size)
     if isinstance(size, int) or isinstance(expression, int):
         return expression
-    return _in_quotients(expression, frozenset(size.node.shape_env.divisible))
+    return _in_quotients(expression, known_divisors(size.node.shape_env))
 
 
 @functools.lru_cache(maxsize=4096)
-def _in_quotients(expression: Any, remainders: frozenset[Any]) -> Any:
+def _in_quotients(expression: Any, divisors: frozenset[tuple[Any, int]]) -> Any:
     expression = expression.replace(FloorDiv, _floor_division)
-    for symbol in expression.free_symbols:
-        divisors = [int(each.args[1]) for each in remainders if each.args[0] == symbol and each.args[1].is_Integer]
-        if (divisor := math.lcm(*divisors)) > 1:
+    for symbol, divisor in divisors:
+        if symbol in expression.free_symbols:
             quotient = sympy.Dummy(integer=True, positive=True)
             expression = expression.xreplace({symbol: divisor * quotient})
             expression = expression.xreplace({quotient: FloorDiv(symbol, divisor)})

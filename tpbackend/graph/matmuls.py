@@ -57,6 +57,11 @@ class Matmul:
         return product(rows), k, shape_of(self.node)[-1]
 
     @property
+    def groups(self) -> Size:
+        """How many equal groups of rows have a right operand of their own. Zero if all share one."""
+        return shape_of(self.left)[0] if len(shape_of(self.right)) == 3 and not _repeats_one_matrix(self.right) else 0
+
+    @property
     def scales(self) -> list[fx.Node]:
         return [scale for scale in (self.row_scale, self.column_scale) if scale is not None]
 
@@ -68,10 +73,11 @@ class Matmul:
         return reshape(before, self.left, self.shape[:2])
 
     def right_matrix(self, before: fx.Node) -> fx.Node:
-        return self.right if len(shape_of(self.right)) == 2 else emit(before, aten.select.int, self.right, 0, 0)
+        repeats = len(shape_of(self.right)) == 3 and not self.groups
+        return emit(before, aten.select.int, self.right, 0, 0) if repeats else self.right
 
 
-def as_matmul(node: fx.Node) -> Matmul | Refusal:
+def as_matmul(node: fx.Node, *, grouped: bool = False) -> Matmul | Refusal:
     """The description of a node whose target is in `MATMULS`, if the kernels can compute it."""
     left, right, addend = (argument(node, name) for name in MATMULS[node.target])
     alpha, beta = (1 if (factor := argument(node, name)) is None else factor for name in ("alpha", "beta"))
@@ -85,7 +91,7 @@ def as_matmul(node: fx.Node) -> Matmul | Refusal:
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
         fix = "give it constants, or scale the result yourself"
         return blame(node, "has an alpha or beta that is symbolic, or an alpha of zero", fix)
-    if len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
+    if not grouped and len(shape_of(right)) == 3 and not _repeats_one_matrix(right):
         fix = "none: a batch fuses only if all its matrices share one weight"
         return blame(node, "has another right operand for each matrix of its batch", fix)
     if not scaled:
@@ -158,6 +164,6 @@ def matmul_near(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node
 
 def beside_matmul(collective: Collective) -> bool:
     source = collective.inputs[0]
-    if collective.kind is Kind.ALL_GATHER:
-        return bool(matmuls_after(collective.node) or matmuls_before(source, summed=False))
+    if collective.kind in (Kind.ALL_GATHER, Kind.ALL_TO_ALL):
+        return bool(matmuls_after(collective.node) or matmuls_before(source, summed=collective.kind is Kind.ALL_TO_ALL))
     return collective.kind in (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE) and bool(matmuls_before(source, summed=True))

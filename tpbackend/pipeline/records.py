@@ -26,6 +26,7 @@ FUSING_PASS = {
     "all_gather": "all_gather_matmul",
     "reduce_scatter": "matmul_reduce_scatter",
     "all_reduce": "matmul_all_reduce",
+    "all_to_all": "all_to_all",
 }
 
 

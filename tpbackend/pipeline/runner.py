@@ -11,8 +11,8 @@ from typing import Any, Self
 from torch import fx
 
 from ..compat import inductor
-from ..compat.distributed import find_group
-from ..graph.collectives import WAIT, collectives
+from ..compat.distributed import find_group, is_dtensors_all_to_all
+from ..graph.collectives import WAIT, Kind, collectives
 from ..graph.matmuls import beside_matmul
 from ..graph.refusals import Refusal
 from ..graph.wire import note_in_flight, started_beside
@@ -29,7 +29,9 @@ log = logging.getLogger("tpbackend.pipeline")
 
 
 def _communicates(graph: fx.Graph) -> bool:
-    return bool(collectives(graph) or direct_calls.in_graph(graph) or graph.find_nodes(op="call_function", target=WAIT))
+    waits = graph.find_nodes(op="call_function", target=WAIT)
+    found = collectives(graph) or direct_calls.in_graph(graph) or waits
+    return bool(found) or any(map(is_dtensors_all_to_all, graph.nodes))
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,9 @@ class Pipeline:
 
     def _refuse_unfused(self, graph: fx.Graph, record: Record) -> None:
         exposed = [each for each in collectives(graph) if not (started_beside(each) or each.group in self.left_groups)]
+        # Many all-to-alls cannot fuse, as with uneven splits. So only whoever names their pass demands it.
+        if not self.options.passes.get("all_to_all"):
+            exposed = [each for each in exposed if each.kind is not Kind.ALL_TO_ALL]
         entries = [record.entry(each) for each in exposed if beside_matmul(each)]
         if lines := "".join(f"\n  {entry.name}: {entry.reason}" for entry in entries if not entry.on_purpose):
             problem = f"the {record.phase} graph keeps collectives beside a matmul unfused"

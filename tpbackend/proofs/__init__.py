@@ -1,5 +1,6 @@
 """Each proof reads a graph and changes nothing. It returns what a rewrite needs to know, or a `Refusal`."""
 
+from .all_to_alls import Receivers, SentProduct, prove_all_to_all
 from .bundles import Bundle, prove_bundle
 from .chunks import Chunks, JoinedProducts, SplitRows, prove_joined_products, prove_split_rows
 from .conversions import EXTREMES, Conversion, Per, prove_converted
@@ -15,7 +16,8 @@ from .whole_products import prove_gathered_product, prove_reduced_product
 # fmt: off
 __all__ = [
     "EXTREMES", "Bundle", "Chunks", "Consumers", "Conversion", "Extra", "JoinedProducts", "Norm", "Partial", "Per",
-    "Producers", "SplitRows", "Use", "Varies", "hidden_gathers", "mergers", "outermost_add", "prove_bundle",
-    "prove_consumers", "prove_converted", "prove_gathered_product", "prove_joined_products", "prove_norm",
-    "prove_producers", "prove_reduced_product", "prove_split_rows", "refuse_norm",
+    "Producers", "Receivers", "SentProduct", "SplitRows", "Use", "Varies", "hidden_gathers", "mergers", "outermost_add",
+    "prove_all_to_all", "prove_bundle", "prove_consumers", "prove_converted", "prove_gathered_product",
+    "prove_joined_products", "prove_norm", "prove_producers", "prove_reduced_product", "prove_split_rows",
+    "refuse_norm",
 ]

@@ -156,7 +156,7 @@ def prove_use(matmul: Matmul, maps: dict[fx.Node, IndexMap], placement: Placemen
         tensor, padding = cut
         shape = (product((padding.outer, padding.full)), shape[1])
     if tensor not in maps:
-        culprit = _break_in_chain(matmul, maps)
+        culprit = break_in_chain(matmul, maps)
         return Refusal(f"{describe(culprit)} does more than regroup the shards in rank order", _FIX_ORDER, [culprit])
     whole = maps[tensor].reshape(shape) if maps[tensor].covers(total) else None
     if whole is None or (padding and not _pads_last_shards(gather, whole, padding)):
@@ -206,7 +206,7 @@ def _pads_last_shards(gather: Collective, whole: IndexMap, padding: Padding) -> 
     return shard is not None and shard.shape[0] == padding.outer
 
 
-def _break_in_chain(matmul: Matmul, maps: dict[fx.Node, IndexMap]) -> fx.Node:
+def break_in_chain(matmul: Matmul, maps: dict[fx.Node, IndexMap]) -> fx.Node:
     """The first node on the way to a matmul that has no index map."""
     first = next(iter(maps))
     upstream = reachable(matmul.node, lambda node: node.all_input_nodes if node > first and node not in maps else [])

@@ -69,7 +69,7 @@ def _prove(scatter: Collective, *, transposed: bool) -> Producers | Refusal:
             reason = f"its {held.map.shape[0]} rows are not provably a multiple of the {scatter.ranks} ranks"
             return Refusal(reason, FIX_PADDING)
         held, partial = even, dataclasses.replace(partial, held=even)
-    dealt = _deal(held.map, held.shape, scatter.ranks)
+    dealt = deal(held.map, held.shape, scatter.ranks)
     if isinstance(dealt, Refusal):
         return dealt
     outer, result = dealt
@@ -80,7 +80,7 @@ def _prove(scatter: Collective, *, transposed: bool) -> Producers | Refusal:
     return Producers(scatter, outer, divide(held.shape[0], outer * scatter.ranks), result, partial)
 
 
-def _deal(index_map: IndexMap, shape: tuple[Size, ...], ranks: Size) -> tuple[Size, Axis] | Refusal:
+def deal(index_map: IndexMap, shape: tuple[Size, ...], ranks: Size) -> tuple[Size, Axis] | Refusal:
     """The scatter gives each rank one stretch of its input. Find those stretches among the product's rows."""
     total, n = product(shape), shape[1]
     if not index_map.covers(total):

@@ -111,7 +111,7 @@ class Partial:
         return reachable(self.held.sum.root, lambda node: (user for user in node.users if user < end))[1:]
 
 
-def prove_partial(collective: Collective, *, transposed: bool = False) -> Partial | Refusal:
+def prove_partial(collective: Collective, *, transposed: bool = False, grouped: bool = False) -> Partial | Refusal:
     source = collective.inputs[0]
     candidates = linear_sources(source)
     if not any(node.target in MATMULS for node in candidates):
@@ -121,7 +121,7 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
     # A part of the sum that others need stays in the graph, and joins the rest as an addend.
     needed: dict[fx.Node, Refusal] = {}
     while True:
-        found = _trace(candidates, needed, transposed)
+        found = _trace(candidates, needed, transposed, grouped)
         held = found[source]
         if isinstance(held, Refusal):
             return held
@@ -153,7 +153,7 @@ def prove_partial(collective: Collective, *, transposed: bool = False) -> Partia
     partial = Partial(collective, held, transposed, [*{*nodes, *merged_sum(collective)}], kept, parts)
     if passed := passed_by(collective, partial.place, collective.node):
         return _also_read(total.root, passed[0])
-    if collective.kind is not Kind.ALL_GATHER and collective.reduction not in ("sum", "avg"):
+    if collective.kind not in (Kind.ALL_GATHER, Kind.ALL_TO_ALL) and collective.reduction not in ("sum", "avg"):
         reason = f"its reduction is {collective.reduction or 'not a plain one'}; only sum and avg are fused"
         return Refusal(reason, "none: the kernels only add")
     return partial
@@ -220,7 +220,7 @@ def _other_readers(nodes: list[fx.Node], total: Sum, collective: fx.Node) -> dic
 Found = dict[fx.Node, Held | Refusal]
 
 
-def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: bool) -> Found:
+def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: bool, grouped: bool) -> Found:
     found: Found = {}
     for node in nodes:
         parents = [found[parent] for parent in _parents(node)]
@@ -228,7 +228,7 @@ def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: boo
         if node in needed:
             found[node] = needed[node]
         elif node.target in MATMULS:
-            found[node] = _multiplied(node, found, transposed)
+            found[node] = _multiplied(node, found, transposed, grouped)
         elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
             found[node] = next((parent for parent in parents if parent is not _NO_MATMUL), _NO_MATMUL)
         elif isinstance(tensor, torch.Tensor) and tensor.dtype not in FLOATS:
@@ -247,8 +247,8 @@ def _pads_a_sum(node: fx.Node, found: Found) -> bool:
     return (padded := as_padded(node)) is not None and isinstance(found.get(padded[0]), Held)
 
 
-def _multiplied(node: fx.Node, found: Found, transposed: bool) -> Held | Refusal:
-    matmul = as_matmul(node)
+def _multiplied(node: fx.Node, found: Found, transposed: bool, grouped: bool) -> Held | Refusal:
+    matmul = as_matmul(node, grouped=grouped)
     if isinstance(matmul, Refusal):
         return matmul
     m, _, n = matmul.shape

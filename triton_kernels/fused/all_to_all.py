@@ -46,10 +46,6 @@ class Chunks(NamedTuple):
         """The bytes of a row that travel together."""
         return self.width * self.dtype.itemsize
 
-    @property
-    def is_aligned(self) -> bool:
-        return self.segment % 16 == 0
-
     def joined(self, chunks: torch.Tensor) -> torch.Tensor:
         return chunks.movedim(0, self.rank_axis).reshape(self.m, self.n)
 
