@@ -18,7 +18,7 @@ from tpbackend.runtime import loopback, topology
 from tpbackend.runtime.groups import state_of
 from tpbackend.runtime.kernel_workspace import PacketWorkspace
 from tpbackend.runtime.sharing import gpu_sharing
-from tpbackend.runtime.workspace import Memory
+from tpbackend.runtime.workspace import Memory, Workspace
 from tpbackend.triton_kernels.device.state import RECEIVED
 from tpbackend.triton_kernels.fused import replicate, scatter
 from tpbackend.triton_kernels.launch import driver, tuning
@@ -71,6 +71,7 @@ class Loopback:
     """Rank 0 of a group whose peers are buffers of random numbers: in this GPU on solo, and else across PCIe."""
 
     rank = 0
+    _starts: Sequence[torch.Tensor] = ()  # of the peers' slots
 
     def __init__(self, name: str, ranks: int) -> None:
         self.name, self.ranks, self.on_host, self.fast_link = name, ranks, name != "solo", name != "link"
@@ -86,7 +87,7 @@ class Loopback:
         torch.cuda.synchronize()
         # Each contender has peers of its own. Outgrown ones stay in `_peers`, since a CUDA graph may still read them.
         self.group, self.slots, self._far, self._async_tp, self._peers = group, None, None, None, []
-        self._starts: Sequence[torch.Tensor] = ()
+        self._starts = ()
         loopback.play_peers(group, self._provide)
 
     def _random(self, memory: torch.Tensor) -> None:
@@ -180,10 +181,16 @@ class Loopback:
             self.receive(remote)
         return out
 
+    @property
+    def has_packets(self) -> bool:
+        return any(isinstance(each, PacketWorkspace) for each in self._workspaces())
+
+    def _workspaces(self) -> list[Workspace]:
+        return state_of(self.group, torch.device("cuda", 0)).workspaces
+
     def skip_packets(self) -> None:
         """Let `slots` be those of the other kernels, if the last workspace to be made was for packets."""
-        workspaces = state_of(self.group, torch.device("cuda", 0)).workspaces
-        self.slots = [each for each in workspaces if not isinstance(each, PacketWorkspace)][-1].memory.buffers
+        self.slots = [each for each in self._workspaces() if not isinstance(each, PacketWorkspace)][-1].memory.buffers
 
     def in_slots(self, like: torch.Tensor) -> torch.Tensor:
         """`like`, and then what each peer's slot holds where this rank's would hold that."""
@@ -212,8 +219,7 @@ class Loopback:
         """
 
         def received() -> int:
-            workspaces = state_of(self.group, torch.device("cuda", 0)).workspaces
-            return 16 * sum(int(each.state[RECEIVED.value]) for each in workspaces)
+            return 16 * sum(int(each.state[RECEIVED.value]) for each in self._workspaces())
 
         def copy(stream: int, target: int, source: int, size: int) -> None:
             for slot in self.slots[1:]:

@@ -38,7 +38,10 @@ def _measure(rig: Rig, shape: Shape, arguments: argparse.Namespace) -> results.R
             with rig.watching():
                 contest.runs[name]()
             row["moved_bytes"][name] = rig.moved_bytes
-        if row["moved_bytes"]["tpbackend"] < 0.99 * row["moved_bytes"]["transfer"]:
+        # Packets are not counted.
+        if row["moved_bytes"]["tpbackend"] < 0.99 * row["moved_bytes"]["transfer"] and (
+            shape.experts or not rig.has_packets
+        ):
             raise AssertionError(f"fewer bytes crossed the link than the floor's: {row['moved_bytes']}")
     if arguments.profile:
         row["timeline_us"] = timing.timeline(contest.runs["tpbackend"])

@@ -32,6 +32,10 @@ def problem(rig: Rig, shape: Shape) -> Problem:
     def expected() -> list[torch.Tensor]:
         if not isinstance(rig, Loopback):
             return [unfused().flatten(0, -2).float()]
+        if rig.has_packets:  # what this rank sends a peer comes back as that peer's
+            joined = x.view(ranks, m, -1).transpose(0, 1).reshape(m, k)
+            dealt = (x @ weight).view(m, ranks, -1).transpose(0, 1).flatten(0, 1)
+            return [dealt.float() if to_heads else joined.float() @ weight.float()]
         if to_heads:
             return [rig.in_slots(x @ weight)[..., : n // ranks].flatten(0, 1).float()]
         return [rig.in_slots(x.view(ranks, m, -1)[0]).transpose(0, 1).reshape(m, k).float() @ weight.float()]

@@ -18,7 +18,13 @@ LARGE = [
     (False, 1, 700, 4096, 1024, 0),
     (False, 4, 100, 2056, 1544, 4),
 ]
-WAYS = [("triton", "overlapped"), ("triton", "serial"), ("aten", "serial"), ("aten", "plain")]
+WAYS = [
+    ("triton", "overlapped"),
+    ("triton", "serial"),
+    ("triton", "low latency"),
+    ("aten", "serial"),
+    ("aten", "plain"),
+]
 
 
 def numbers(seed, *shape, dtype=torch.bfloat16):
@@ -80,6 +86,8 @@ def test_chunks_whose_rows_are_not_whole_vectors_take_the_plain_collective(ranks
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("path", "dtype"), [("overlapped", torch.bfloat16), ("serial", torch.float32)])
+@pytest.mark.parametrize(
+    ("path", "dtype"), [("overlapped", torch.bfloat16), ("serial", torch.float32), ("low latency", torch.bfloat16)]
+)
 def test_gpus_exchange_large_and_ragged_chunks(ranks, path, dtype):
     assert ranks(3, "cuda").run(_check_all, LARGE + SMALL, "triton", path, dtype, 3) == [0] * 3

@@ -7,7 +7,6 @@ be `[groups, k, n]`, with a matrix for each of that many equal groups of rows. I
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch
 
@@ -18,6 +17,7 @@ from ..runtime.messages import Message
 from ..triton_kernels.fused import all_to_all
 from ..triton_kernels.fused.all_to_all import Chunks
 from ..triton_kernels.launch.products import Epilogue, epilogue_of, multiply
+from ..triton_kernels.transports import packets
 from .declaration import FusedOp, Results, Settings
 from .dispatch import dispatch
 from .layouts import permuted, restored
@@ -46,7 +46,7 @@ class AllToAllMatmul(FusedOp):
     """Join the chunks that arrive into a matrix. The results are its product with each weight."""
 
     name = "all_to_all_matmul"
-    paths = (Path.SERIAL, Path.OVERLAPPED)
+    paths = (Path.PACKETS, Path.SERIAL, Path.OVERLAPPED)
     replayable = True
 
     sent: torch.Tensor  # a chunk for each rank
@@ -104,6 +104,9 @@ class AllToAllMatmul(FusedOp):
                 return torch.stack([slot[rank] for slot in slots], chunks.rank_axis).view(chunks.m, chunks.n)
 
             return self._results(transfer.exchange(chunks.shape, lambda slot: slot.copy_(self.sent), read))
+        if transfer.path is Path.PACKETS:
+            exchange, shape = chunks.in_packets(joins=True), (chunks.m, chunks.n)
+            return self._results(transfer.launch(exchange.requirements(), packets.swap, exchange, self.sent, shape))
         weights = self.weights if transfer.path is Path.OVERLAPPED else []
         operands = (chunks, self.sent, weights, self._epilogues())
         return self._results(*transfer.launch(chunks.requirements(), all_to_all.all_to_all_matmul, *operands))
@@ -125,7 +128,6 @@ class MatmulAllToAll(ProductOp):
 
     name = "matmul_all_to_all"
     kind = "all_to_all"
-    paths: ClassVar[Any] = (Path.SERIAL, Path.OVERLAPPED)
 
     outer: int = 1
     inner: int = 1
@@ -161,6 +163,8 @@ class MatmulAllToAll(ProductOp):
         chunks, rank = self.chunks, transfer.state.peers.rank
         if transfer.on_cpu:
             return self.on_cpu(transfer, lambda products: torch.stack([chunks.dealt(each)[rank] for each in products]))
+        if transfer.path is Path.PACKETS:
+            return self.in_packets(transfer, chunks.in_packets(joins=False), chunks.shape)
         return self.in_tiles(transfer, all_to_all.matmul_all_to_all, chunks)
 
     @classmethod
