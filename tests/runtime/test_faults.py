@@ -1,5 +1,6 @@
 """Every wait is bounded, and its error names the call and the rank."""
 
+import threading
 from functools import partial
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from tests.support.groups import leave_it_to_the_kernels
 from tests.support.operators import gather_matmul, matmul_scatter, settings
 from tests.support.programs import randn
+from tpbackend.runtime import faults
 from tpbackend.runtime.faults import PeerError
 
 
@@ -87,3 +89,22 @@ def _grow_alone(kernels):
 def test_rank_that_alone_needs_a_larger_workspace_is_found_at_once(ranks, kernels):
     for message in ranks(2).run(_grow_alone, kernels, timeout=100):
         assert all(f"all_gather_matmul of [1, {rows}, 8]" in message for rows in (6, 40000))
+
+
+@pytest.mark.parametrize("reported", [True, False])
+def test_process_ends_only_if_cuda_never_reports_a_trap(reported, capsys):
+    ended = threading.Event()
+
+    def synchronize(device):
+        if not reported:
+            ended.wait()
+        raise RuntimeError("CUDA error")
+
+    with (
+        mock.patch.object(faults, "_TRAP_PATIENCE_S", 0.5),
+        mock.patch.object(faults.os, "abort", ended.set),
+        mock.patch.object(torch.cuda, "synchronize", synchronize),
+    ):
+        faults._abort_unless_reported(torch.device("cuda", 0))
+        assert ended.wait(1 if reported else 60) is not reported
+    assert ("so the process ends" in capsys.readouterr().err) is not reported

@@ -1,6 +1,8 @@
 """Say which peer failed a call, and how."""
 
+import contextlib
 import functools
+import os
 import sys
 import threading
 import time
@@ -12,6 +14,7 @@ import torch
 from ..triton_kernels.device.state import MAX_RANKS, Fault
 
 POLL_S = 0.05
+_TRAP_PATIENCE_S = 20
 
 
 class PeerError(RuntimeError):
@@ -33,6 +36,25 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
+def _abort_unless_reported(device: torch.device) -> None:
+    """Where processes that share a GPU trap together, the driver may never tell one, and each CUDA call then hangs."""
+
+    def synchronize() -> None:
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize(device)
+        deadline.cancel()
+
+    def abort() -> None:
+        print("tpbackend: CUDA has not reported the kernel's failure, so the process ends", file=sys.stderr, flush=True)
+        os.abort()
+
+    deadline = threading.Timer(_TRAP_PATIENCE_S, abort)
+    deadline.daemon = True
+    with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
+        deadline.start()
+        threading.Thread(target=synchronize, daemon=True).start()
+
+
 class Record:
     """Host memory where a kernel writes why it traps, and reads which peers are not worth waiting for.
 
@@ -45,7 +67,7 @@ class Record:
         self.words = torch.zeros(2 * MAX_RANKS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self.calls: dict[int, str] = {}  # by signature
         self._faults, self._hopeless = self.words.numpy().reshape(2, -1)
-        self._ranks, self._lost, self._fail = ranks, lost, fail
+        self._device, self._ranks, self._lost, self._fail = device, ranks, lost, fail
         self._fates: dict[int, str] = {}
         # CUDA reports a trap only as a launch failure, whereas Triton's interpreter raises an error with the cause.
         self._prints, self._printing = device.type == "cuda", threading.Lock()
@@ -72,6 +94,7 @@ class Record:
                 time.sleep(0.01)  # for the lanes of the other ranks
                 self._fail(cause := self.read())
                 print(f"tpbackend: {cause}", file=sys.stderr, flush=True)
+                _abort_unless_reported(self._device)
 
 
 class _Watchdog:

@@ -69,7 +69,7 @@ def number_choices(
     given: tl.tuple, count: tl.int32, counts: tl.tensor, sizes: Sizes, listed: tl.tensor, span: tl.constexpr
 ) -> None:
     """Each program takes a stretch of choices, and adds up the histograms of those before it."""
-    height: tl.constexpr = _COUNTED // span
+    height: tl.constexpr = 2 * _COUNTED // span
     stretch, within, bins = tl.program_id(0), tl.arange(0, _NUMBERED), tl.arange(0, span)
     at, earlier = stretch * _NUMBERED + within, tl.full((height, span), 0, tl.int32)
     chosen, weight = _bins(given[0], within, count, sizes.experts), tl.load(given[1] + at, at < count, 0.0)
@@ -77,7 +77,7 @@ def number_choices(
         others = start + tl.arange(0, height)[:, None]
         earlier += tl.load(counts + others * span + bins, others < stretch, 0)
     alike = tl.full((_COUNTED // _NUMBERED, _NUMBERED), 0, tl.int32)
-    for start in range(0, tl.minimum(count - stretch * _NUMBERED, _NUMBERED), alike.shape[0]):
+    for start in tl.static_range(0, _NUMBERED, _COUNTED // _NUMBERED):  # unrolled, so that the loads overlap
         others = start + tl.arange(0, alike.shape[0])[:, None]
         alike += ((_bins(given[0], others, count, sizes.experts) == chosen) & (others < within)).to(tl.int32)
     totals, entries = tl.sum(earlier, 0), listed + sizes.experts + 1 + at
