@@ -18,7 +18,7 @@ from ..device.state import MAX_RANKS
 from ..launch import Build, Launch, ceil_div, chip_of, steps, tuning
 
 MOST_EXPERTS = 1024  # that the kernels take
-_NUMBERED, _COUNTED, _PLACED = tl.constexpr(256), tl.constexpr(4096), tl.constexpr(1024)  # entries at a time
+_NUMBERED, _COUNTED, _PLACED = tl.constexpr(256), tl.constexpr(8192), tl.constexpr(1024)  # entries at a time
 
 
 class Sizes(NamedTuple):
@@ -50,9 +50,9 @@ def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
 
 
 @triton.jit
-def _bins(choices: tl.tensor, within: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
+def _bins(choices: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """The experts of a program's choices. The next bin is for those that name none, and the last for spare lanes."""
-    at = tl.program_id(0) * _NUMBERED + within
+    at = tl.program_id(0) * _NUMBERED + tl.arange(0, _NUMBERED)
     chosen = tl.load(choices + at, at < count, 0)
     return tl.where(at < count, tl.where((chosen >= 0) & (chosen < experts), chosen.to(tl.int32), experts), experts + 1)
 
@@ -60,7 +60,7 @@ def _bins(choices: tl.tensor, within: tl.tensor, count: tl.tensor, experts: tl.t
 @triton.jit
 def count_choices(given: tl.tuple, count: tl.int32, counts: tl.tensor, sizes: Sizes, span: tl.constexpr) -> None:
     """A histogram of each stretch of choices."""
-    chosen = _bins(given[0], tl.arange(0, _NUMBERED), count, sizes.experts)
+    chosen = _bins(given[0], count, sizes.experts)
     tl.store(counts + tl.program_id(0) * span + tl.arange(0, span), tl.histogram(chosen, span))
 
 
@@ -69,19 +69,19 @@ def number_choices(
     given: tl.tuple, count: tl.int32, counts: tl.tensor, sizes: Sizes, listed: tl.tensor, span: tl.constexpr
 ) -> None:
     """Each program takes a stretch of choices, and adds up the histograms of those before it."""
-    height: tl.constexpr = 2 * _COUNTED // span
+    height: tl.constexpr = _COUNTED // span
     stretch, within, bins = tl.program_id(0), tl.arange(0, _NUMBERED), tl.arange(0, span)
     at, earlier = stretch * _NUMBERED + within, tl.full((height, span), 0, tl.int32)
-    chosen, weight = _bins(given[0], within, count, sizes.experts), tl.load(given[1] + at, at < count, 0.0)
+    chosen, weight = _bins(given[0], count, sizes.experts), tl.load(given[1] + at, at < count, 0.0)
     for start in range(0, stretch, height):
         others = start + tl.arange(0, height)[:, None]
         earlier += tl.load(counts + others * span + bins, others < stretch, 0)
-    alike = tl.full((_COUNTED // _NUMBERED, _NUMBERED), 0, tl.int32)
-    for start in tl.static_range(0, _NUMBERED, _COUNTED // _NUMBERED):  # unrolled, so that the loads overlap
-        others = start + tl.arange(0, alike.shape[0])[:, None]
-        alike += ((_bins(given[0], others, count, sizes.experts) == chosen) & (others < within)).to(tl.int32)
+    alike = within * 0
+    for start in range(0, tl.minimum(count - stretch * _NUMBERED, _NUMBERED), 32):
+        some = start + tl.arange(0, 32)
+        alike += tl.sum(((tl.gather(chosen, some, 0)[:, None] == chosen) & (some[:, None] < within)).to(tl.int32), 0)
     totals, entries = tl.sum(earlier, 0), listed + sizes.experts + 1 + at
-    numbers = tl.gather(totals, chosen, 0) + tl.sum(alike, 0)
+    numbers = tl.gather(totals, chosen, 0) + alike
     tl.store(entries, tl.where(chosen < sizes.experts, numbers * sizes.experts + chosen, -1), at < sizes.choices)
     tl.store(entries + sizes.choices, weight.to(tl.float32).to(tl.int32, bitcast=True), at < sizes.choices)
     if stretch == tl.num_programs(0) - 1:
