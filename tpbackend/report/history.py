@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from ..compat.inductor import stand_in_for
+from ..compat.tensors import storage_of
 from ..pipeline import store
 from ..pipeline.locations import Program
 from ..pipeline.records import Record
@@ -18,6 +19,11 @@ from .rows import Origin
 _MOST_LAYERS = 4096
 
 log = logging.getLogger(__name__)
+
+
+def _place_of(weight: torch.Tensor) -> int:
+    """Not its address, which FSDP changes in each step."""
+    return hash((storage_of(weight), weight.storage_offset()))
 
 
 @dataclass(eq=False)
@@ -46,10 +52,12 @@ class Compilation:
         if position is None:
             return compiled
         layers = self.layers
+        # In torch 2.16 the local part of a DTensor weight passes for a parameter, and each call makes a new one.
+        identity = _place_of if type(inputs[position]) is torch.Tensor else id
 
         def run(*arguments: Any) -> Any:
             if len(layers) < _MOST_LAYERS:
-                layers.add(id(arguments[position]))  # not a weak reference, which would make swap_tensors fail
+                layers.add(identity(arguments[position]))  # not a weak reference, which would make swap_tensors fail
             return compiled(*arguments)
 
         return stand_in_for(compiled, run)

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module, parallel
 
-from .functional import dense
-
-__all__ = ["ColwiseParallel", "RowwiseParallel"]
+from ..functional import dense
 
 Layouts = tuple[Placement, ...]
 
@@ -45,7 +43,7 @@ def _placement(x: Tensor, assumed: Layouts, mesh: DeviceMesh) -> Placement | Non
     return x.placements[0] if x.device_mesh == mesh else None
 
 
-def _local(tensor: Any) -> Any:
+def local_part(tensor: Any) -> Any:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -75,7 +73,7 @@ def _replace_forward(style: Any, module: Any, mesh: DeviceMesh, fused: Callable[
     uneven = isinstance(style, RowwiseParallel) and module.weight.shape[1] % mesh.size() != 0
 
     def forward(self: nn.Linear, input: Tensor) -> Tensor:
-        weight = _UnevenColumns.apply(self.weight) if uneven else _local(self.weight)
+        weight = _UnevenColumns.apply(self.weight) if uneven else local_part(self.weight)
         # A subclass, such as a quantised weight, has its own matmul. It may arrive after the style.
         is_subclass = hasattr(weight, "__tensor_flatten__")
         if not is_subclass and (result := fused(self, input, weight)) is not None:
@@ -113,11 +111,13 @@ class ColwiseParallel(parallel.ColwiseParallel):
             # A replicated DTensor takes its gradient unreduced, so that the layers which share it reduce only once.
             if not (gathers or (is_local and isinstance(placement, Replicate))):
                 return None
-            weight, bias = weight.T, _local(linear.bias)
+            weight, bias = weight.T, local_part(linear.bias)
             if dim is None:
                 y = dense.replicated_matmul(x, weight, mesh, bias=bias, options=options)
             else:
-                y = dense.all_gather_matmul(_local(x), weight, mesh, dim, bias=bias, regather=regather, options=options)
+                y = dense.all_gather_matmul(
+                    local_part(x), weight, mesh, dim, bias=bias, regather=regather, options=options
+                )
             if local and _sharded_dim(outputs[0], y) == last:
                 return y
             whole = _distributed(y, mesh, Shard(last), (*y.shape[:-1], linear.weight.shape[0]))
@@ -153,11 +153,11 @@ class RowwiseParallel(parallel.RowwiseParallel):
             if _sharded_dim(placement, x) != last:
                 x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, inputs, run_check=False)
                 x = x.redistribute(placements=(Shard(last),))
-            weight, bias = weight.T, _local(linear.bias)
+            weight, bias = weight.T, local_part(linear.bias)
             if dim is None:
-                y = dense.matmul_all_reduce(_local(x), weight, mesh, bias=bias, options=options)
+                y = dense.matmul_all_reduce(local_part(x), weight, mesh, bias=bias, options=options)
             else:
-                y = dense.matmul_reduce_scatter(_local(x), weight, mesh, dim, bias=bias, options=options)
+                y = dense.matmul_reduce_scatter(local_part(x), weight, mesh, dim, bias=bias, options=options)
             return y if local else DTensor.from_local(y, mesh, (output,), run_check=False)
 
         return _replace_forward(self, module, mesh, fused)
