@@ -20,8 +20,9 @@ ROOT = Path(__file__).parents[1]
 BELOW_PASSES = {"pipeline", "graph", "ops", "cost", "runtime", "triton_kernels", "compat"}
 MAY_IMPORT = {
     "tpbackend/command": {"", "benchmarks", "report", "testing", *BELOW_PASSES},
-    "tpbackend": {"", "command", "functional", "report", *BELOW_PASSES},
+    "tpbackend": {"", "command", "functional", "parallel", "report", *BELOW_PASSES},
     "tpbackend/functional": BELOW_PASSES,
+    "tpbackend/parallel": {"functional", "runtime", "compat"},
     "passes": {"", "graph", "proofs", "ops"},
     "tpbackend/testing": {"", *BELOW_PASSES},
     "tpbackend/report": {"pipeline", "graph", "runtime", "compat"},

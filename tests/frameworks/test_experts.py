@@ -171,13 +171,14 @@ def test_tensor_parallelism_beside_fsdp(ranks, tmp_path, experts_over):
     assert ranks(4).run(_trains, _saved(tmp_path), sharding, [(7, 4), (3, 6)], {"max_tokens": 7}) == [3] * 4
 
 
-def _page(folder):
+def _page(folder, generates):
     whole = AutoModelForCausalLM.from_pretrained(folder)
     with _as_under_torchrun():
         names = {"name": folder, "tokens": (tokens := torch.randint(3, 64, (1, 7)))}
         _run(FOR_TRANSFORMERS, names)
         rows = tpbackend.last_report().rows
-        _assert_generates_alike(names["model"], whole, tokens)
+        if generates:
+            _assert_generates_alike(names["model"], whole, tokens)
     loss = whole(input_ids=tokens, labels=tokens).loss
     loss.backward()
     assert_equal(names["loss"], loss)
@@ -187,10 +188,11 @@ def _page(folder):
     return sorted((row.phase, row.reason.split()[-1]) for row in fused)
 
 
-def test_page_compiles_the_whole_model_to_one_graph(pair, tmp_path):
+@pytest.mark.parametrize("generates", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_page_compiles_the_whole_model_to_one_graph(pair, tmp_path, generates):
     calls = [(phase, name) for phase in ("backward", "forward") for name in ("dispatch_matmul", "matmul_combine")]
     calls.insert(2, ("backward", "matmul_reduce_scatter"))  # of the router's gradient
-    assert pair.run(_page, _saved(tmp_path, layers=1)) == [calls] * 2
+    assert pair.run(_page, _saved(tmp_path, layers=1), generates) == [calls] * 2
 
 
 def _compiled_layer(folder):

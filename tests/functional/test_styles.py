@@ -169,7 +169,7 @@ def test_weight_of_a_subclass_keeps_its_own_matmul(fake_group):
     layer = theirs.parallelize_module(nn.Linear(6, 6, bias=False), mesh, ours.ColwiseParallel(**ROWS_IN))
     pair = TwoTensor(seeded(1, 2, 6), seeded(2, 2, 6))
     layer.weight = nn.Parameter(DTensor.from_local(pair, mesh, [Shard(0)]), requires_grad=False)
-    with mock.patch.object(ours.dense, "all_gather_matmul") as fused:
+    with mock.patch.object(ours.styles.dense, "all_gather_matmul") as fused:
         assert isinstance(layer(x), TwoTensor)
     assert not fused.called
 

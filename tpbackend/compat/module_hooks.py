@@ -30,7 +30,7 @@ def trace_hooks_with_forward(backend: type) -> None:
 
 def _join(compiled: OptimizedModule) -> None:
     module, apart = compiled._orig_mod, compiled.forward
-    hooks = _hooks_of(module)
+    hooks = hooks_of(module)
     if not any(hooks) or module._backward_hooks or module._backward_pre_hooks:  # Dynamo cannot trace those two
         return
     if not all(map(_is_traceable, (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))):
@@ -41,12 +41,12 @@ def _join(compiled: OptimizedModule) -> None:
     @functools.wraps(apart)
     def forward(*args: Any, **kwargs: Any) -> Any:
         """Dynamo has no guard that would notice a hook that is added later."""
-        return (together if _hooks_of(module) == hooks else apart)(*args, **kwargs)
+        return (together if hooks_of(module) == hooks else apart)(*args, **kwargs)
 
     compiled.forward = forward
 
 
-def _hooks_of(module: nn.Module) -> list[list[int]]:
+def hooks_of(module: nn.Module) -> list[list[int]]:
     kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     return [list(hooks) for hooks in kinds]
 
