@@ -29,7 +29,7 @@ def emit_product(
         weights=rights,
         dtype=partial.collective.inputs[0].meta["val"].dtype,
         epilogue=epilogue if any(epilogue) else [],
-        fast_accumulation=partial.held.sum.matmuls[0].fast_accumulation,
+        fast_accumulation=any(matmul.fast_accumulation for matmul in partial.held.sum.matmuls[:1]),
         keep=partial.kept is not None,
         layout=tg.emit_layout(at, partial.held.map.flat if order is None else order),
         reduction=partial.collective.reduction or "",
@@ -45,6 +45,15 @@ def emit_operands(at: fx.Node, partial: proofs.Partial) -> tuple[list[fx.Node], 
     if partial.transposed:
         lefts, rights = [tg.transpose(at, right) for right in rights], [tg.transpose(at, left) for left in lefts]
     epilogue = [tensor for part in partial.parts for tensor in _epilogue(at, part.scales, part.addends, part.shape)]
+    for index, part in enumerate(partial.parts):
+        if matmul := part.in_blocks:
+            rows = tg.emit_block_rows(at, matmul)
+            for factor in filter(None, epilogue[3 * index : 3 * index + 2]):  # neither varies by column
+                rows = tg.emit(at, aten.mul.Tensor, rows, factor)
+            epilogue[3 * index : 3 * index + 2] = rows, tg.emit_block_columns(at, matmul)
+    if not matmuls:  # empty views stand for the operands
+        whole = tg.reshape(at, partial.held.sum.root, partial.held.shape)
+        lefts, rights = ([tg.emit(at, aten.slice.Tensor, whole, dim, 0, 0)] for dim in (1, 0))
     return lefts, rights, epilogue
 
 

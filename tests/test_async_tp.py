@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import tpbackend
 from tests.support.fused_calls import fused_calls
+from tests.support.groups import plain_calls
 from tests.support.pages import blocks
 from tests.support.programs import assert_equal, compile_program, gather, observed, randn, world
 from tests.support.ranks import device
@@ -219,6 +220,20 @@ def _one_rank_in_eager():
 
 def test_a_rank_in_eager_pairs_with_a_compiled_one(ranks):
     ranks(2).run(_one_rank_in_eager)
+
+
+def _scales_with_one_rank_in_eager():
+    program, tensors = scaled_gather_case((2, 4, K), 1, "sharded")
+    expected, eager = reference(program, tensors), lambda *given: program(through_dispatcher, *given)
+    run = eager if dist.get_rank() else compile_program(eager, fuse="always")
+    with tpbackend.replace_async_tp({"fuse": "always", "timeout_s": 58}):
+        assert_same(run(*tensors), expected)
+        return plain_calls(lambda: assert_same(run(*tensors), expected))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch has no float8 matmul with row scales on CPU")
+def test_their_rows_carry_the_scales_alike(ranks):
+    assert ranks(2).run(_scales_with_one_rank_in_eager) == [0, 0]
 
 
 def _in_other_settings():

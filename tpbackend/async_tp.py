@@ -4,6 +4,7 @@ The shards travel as `passes/replace_async_tp.py` sends them, so a rank in eager
 """
 
 import contextlib
+import dataclasses
 import math
 import threading
 from collections.abc import Callable, Mapping
@@ -11,12 +12,12 @@ from typing import Any
 
 import torch
 
-from .compat import async_tp, distributed
+from .compat import async_tp
 from .compat.calls import current_phase
 from .compat.tensors import as_kernel
 from .functional.running import run
 from .functional.settings import Frozen, Target, frozen, target_of
-from .ops import AllGatherMatmul, MatmulReduceScatter
+from .ops import AllGatherMatmul, DeferAllGather, MatmulReduceScatter, pack_scales
 from .ops.async_tp import AsyncTPCall, read_call
 from .pipeline import strictness
 from .pipeline.runner import Pipeline
@@ -75,8 +76,9 @@ def _kernel(operator: Any, named: dict[str, Any], pytorchs: Callable[[], Any]) -
     return _scatter(call, target) if call.reduction else _gather(call, target, named.get("return_A", True))
 
 
-def _epilogue(call: AsyncTPCall, row_scale: torch.Tensor) -> list[torch.Tensor | None]:
-    rows, epilogue = row_scale.reshape(row_scale.numel(), 1), list[torch.Tensor | None]()
+def _epilogue(call: AsyncTPCall, row_scale: torch.Tensor | None) -> list[torch.Tensor | None]:
+    rows = None if row_scale is None else row_scale.reshape(row_scale.numel(), 1)
+    epilogue: list[torch.Tensor | None] = []
     for scale, bias in zip(call.right_scales, call.biases, strict=True):
         epilogue += [rows, scale.reshape(1, scale.numel()), bias if bias is None else bias.reshape(1, bias.numel())]
     return epilogue
@@ -96,13 +98,23 @@ def _gather(call: AsyncTPCall, target: Target, keep: bool) -> tuple[torch.Tensor
     else:
         if scale is not None and scale.ndim == moved.ndim:
             scale = scale.movedim(dim, 0)
-        if call.gathers_scale:
-            scale = distributed.all_gather(scale, call.ranks, call.group)
         shard, rows = moved.flatten(0, -2)[None], (call.ranks * len(moved), *moved.shape[1:-1])
-        epilogue = [] if scale is None else _epilogue(call, scale)
+        epilogue = [] if scale is None else _epilogue(call, None if call.gathers_scale else scale)
         op = AllGatherMatmul(settings, shard, call.rights, call.dtype, epilogue, call.fast_accumulation, keep=keep)
-        results = [each.unflatten(0, rows).movedim(0, dim) for each in run(op, target, current_phase())]
+        results = _with_scales(op, scale, target) if call.gathers_scale else run(op, target, current_phase())
+        results = [each.unflatten(0, rows).movedim(0, dim) for each in results]
     return results.pop() if keep else None, results
+
+
+def _with_scales(op: AllGatherMatmul, scale: torch.Tensor, target: Target) -> list[torch.Tensor]:
+    """One transfer for the rows and their scales, once all ranks agree. Until then the scales are gathered first."""
+    (outer, inner, k), settings = op.shard.shape, target.settings(DeferAllGather)
+    run(DeferAllGather(settings, scale, "[[], [0, 1]]", "", op.shard, [outer, inner, 1, k]), target, "")
+    packed = pack_scales(op.shard, scale.reshape(outer, inner, 1))
+    results = run(dataclasses.replace(op, shard=packed, scales=1, deferred=settings.call_id), target, current_phase())
+    if op.keep:
+        results[-1] = results[-1][:, op.head_bytes(1) :].clone(memory_format=torch.contiguous_format)
+    return results
 
 
 @as_kernel

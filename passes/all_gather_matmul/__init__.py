@@ -56,7 +56,9 @@ class AllGatherMatmul:
             proof = prove(gather)
             return proofs.prove_converted(gather) or proof if isinstance(proof, tg.Refusal) else proof
 
-        for gather, proof in context.fusable(self.gathers(graph, context), prove_either):
+        carried: set[tg.Collective] = set()
+        gathers = (gather for gather in self.gathers(graph, context) if gather not in carried)
+        for gather, proof in context.fusable(gathers, prove_either):
             as_written = Written(gather.inputs[0])
             match cast_first(proof, prove) if isinstance(proof, proofs.Conversion) else (proof, as_written):
                 case tg.Refusal() as refusal:
@@ -64,8 +66,13 @@ class AllGatherMatmul:
                 case consumers, written:
                     too = "; the unconverted shards travel too, since others read them" * bool(gather.node.users)
                     how = "" if written is as_written else f"and each rank converts its shard first{too}"
+                    if scales := proofs.prove_scale_gather(consumers, written.parts):
+                        how = ", ".join(filter(None, [how, "and the rows carry their scales"]))
+                        carried.add(scales.gather)
+                        if written is as_written:
+                            context.merged(scales.gather, gather)
                     context.fused(gather, how, consumers.matmuls)
-                    fuse_consumers(context, consumers, written)
+                    fuse_consumers(context, consumers, written._replace(scales=scales))
 
 
 class AllGatherContraction(AllGatherMatmul):

@@ -49,7 +49,11 @@ class _OnShard:
 
     def __init__(self, conversion: proofs.Conversion) -> None:
         self.conversion, self.old = conversion, conversion.gather.node
-        self.local: dict[str, fx.Node] = {"shard": conversion.gather.inputs[0]}
+        shard = conversion.gather.inputs[0]
+        *leading, k = tg.shape_of(shard)
+        if conversion.width != k:  # with no fixed length, since the steps may run on all shards at once
+            shard = tg.emit(self.old, aten.reshape.default, shard, [-1, *[1] * len(leading[1:]), conversion.width])
+        self.local: dict[str, fx.Node] = {"shard": shard}
         self.stand_ins: dict[fx.Node, fx.Node] = {}
         self.scale_gathers: list[fx.Node] = []
         scales: dict[str, fx.Node] = {}
@@ -103,7 +107,7 @@ class _OnShard:
 
     def _regrouped(self, before: fx.Node) -> fx.Node:
         """The moves from the gather to the entry, once more, on the converted shards."""
-        copies = {self.old: self.gather.node}
+        copies = {self.old: tg.reshape(before, self.gather.node, tg.shape_of(self.old))}
         for node in tg.reachable(self.conversion.entry, lambda user: [] if user is self.old else tg.operands(user))[1:]:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
             if node.target is aten.copy.default:

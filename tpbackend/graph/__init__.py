@@ -8,11 +8,12 @@ from ..compat.fx import CASTS, argument, bytes_of, hint_of, may_write_inputs_lat
 from ..compat.scheduler import Kernels, inductors_own_scheduling, order_kernels_later
 from .aliases import base_of, mutates, shares_with_operand, viewed, why_not_overwritable
 from .all_to_alls import contiguous, expand_dtensor_all_to_alls, guard_even_splits
+from .block_scales import emit_block_columns, emit_block_rows
 from .chains import moves_after, operands, reachable
 from .collectives import WAIT, WAIT_MANY, Collective, Kind, as_collective, collectives
 from .editing import cast, emit, emit_known, emit_size, erase_unused, expand, replace, reshape, run_in_place, transpose
 from .index_map import is_contiguous, is_dense
-from .matmuls import MATMULS, is_fused, matmuls_after
+from .matmuls import MATMULS, is_fused, matmuls_after, multiply_adds
 from .placement import may_move
 from .refusals import Refusal, mutation_between, refuse_unsupported
 from .sizes import Size, count_of, has_known_size, shape_of, size_of
@@ -24,14 +25,14 @@ from .wire import add_merged, merged_sum, merged_terms, note_in_flight, passed_b
 __all__ = [
     "CASTS", "MATMULS", "WAIT", "WAIT_MANY", "Collective", "Kernels", "Kind", "Refusal", "Size", "add_merged",
     "argument", "as_collective", "base_of", "bytes_of", "cast", "collectives", "contiguous", "count_of", "drop_waits",
-    "emit", "emit_known", "emit_layout", "emit_size", "erase_unused", "expand", "expand_dtensor_all_to_alls",
-    "first_overwrite", "guard_even_splits", "has_known_size", "hint_of", "inductors_own_scheduling", "is_contiguous",
-    "is_dense", "is_fused", "laid_out_like", "matmuls_after", "may_move", "may_write_inputs_later", "merged_sum",
-    "merged_terms", "moves_after", "mutates", "mutation_between", "note_in_flight", "operands", "order_kernels_later",
-    "passed_by", "reachable", "readers", "rearrange", "rearrange_as", "refuse_unsupported", "replace", "replace_gather",
-    "replace_reduction", "reshape", "run_in_place", "schema_of", "shape_of", "shares_with_operand", "size_of",
-    "start_early", "started_beside", "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed",
-    "wait_before", "why_not_overwritable",
+    "emit", "emit_block_columns", "emit_block_rows", "emit_known", "emit_layout", "emit_size", "erase_unused", "expand",
+    "expand_dtensor_all_to_alls", "first_overwrite", "guard_even_splits", "has_known_size", "hint_of",
+    "inductors_own_scheduling", "is_contiguous", "is_dense", "is_fused", "laid_out_like", "matmuls_after", "may_move",
+    "may_write_inputs_later", "merged_sum", "merged_terms", "moves_after", "multiply_adds", "mutates",
+    "mutation_between", "note_in_flight", "operands", "order_kernels_later", "passed_by", "reachable", "readers",
+    "rearrange", "rearrange_as", "refuse_unsupported", "replace", "replace_gather", "replace_reduction", "reshape",
+    "run_in_place", "schema_of", "shape_of", "shares_with_operand", "size_of", "start_early", "started_beside",
+    "tags_of", "take_place_on_wire", "transpose", "view_as_dtype", "viewed", "wait_before", "why_not_overwritable",
 ]
 # fmt: on
 

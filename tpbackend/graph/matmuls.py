@@ -1,13 +1,15 @@
 """Describe matmuls, and tell whether a collective has one beside it."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from ..compat.fx import CASTS, SCALED_MM, SCALED_MM_V2, argument
+from ..compat.fx import CASTS, GROUPED_MMS, SCALED_MM, SCALED_MM_V2, argument, hint_of
 from .chains import moves_elements, reachable
 from .collectives import Collective, Kind, as_collective
 from .editing import emit, reshape
@@ -20,6 +22,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _NEAR = 16  # nodes
+FIX_SCALES = "scale by tensor or by row"
 
 # The names of each operator's left operand, right operand and addend.
 MATMULS: dict[object, tuple[str, str, str]] = {
@@ -30,7 +33,17 @@ MATMULS: dict[object, tuple[str, str, str]] = {
     aten.baddbmm.default: ("batch1", "batch2", "self"),
     SCALED_MM: ("self", "mat2", "bias"),
     SCALED_MM_V2: ("self", "mat2", "bias"),
+    **dict.fromkeys(GROUPED_MMS, ("self", "mat2", "bias")),
 }
+# Those that a pass may fuse. The groups of the others follow from data.
+_UNGROUPED = MATMULS.keys() - set(GROUPED_MMS)
+
+
+class Blocks(NamedTuple):
+    """One operand has a scale for each 128 elements along the contraction, and the other for each 128x128 block."""
+
+    side: str  # of the first, "left" or "right"
+    turned: bool  # both scales are the transposes of an operator's row scale and column scale
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Matmul:
     row_scale: fx.Node | None = None
     column_scale: fx.Node | None = None
     fast_accumulation: bool = False
+    blocks: Blocks | None = None  # if the scales are for blocks, which only `as_block_scaled` describes
 
     @property
     def shape(self) -> tuple[Size, Size, Size]:
@@ -80,6 +94,8 @@ class Matmul:
 def as_matmul(node: fx.Node, *, grouped: bool = False) -> Matmul | Refusal:
     """The description of a node whose target is in `MATMULS`, if the kernels can compute it."""
     left, right, addend = (argument(node, name) for name in MATMULS[node.target])
+    if node.target in GROUPED_MMS:
+        return refuse_grouped(node)
     alpha, beta = (1 if (factor := argument(node, name)) is None else factor for name in ("alpha", "beta"))
     scaled = node.target in (SCALED_MM, SCALED_MM_V2)
     operand_dtypes = FLOAT8S if scaled else FLOATS
@@ -104,9 +120,17 @@ def as_matmul(node: fx.Node, *, grouped: bool = False) -> Matmul | Refusal:
         scales = [scale for pair in scales for scale in pair] if usual else []
     m, n = shape_of(node)
     if len(scales) != 2 or not all(map(_is_scale, scales, ((m, 1), (1, n)))):
-        fix = "scale by tensor or by row"
-        return blame(node, "has scales for blocks; the kernels take them for each tensor or row", fix)
+        return refuse_blocks(node)
     return Matmul(node, left, right, addend, 1, 1, scales[0], scales[1], argument(node, "use_fast_accum"))
+
+
+def refuse_blocks(node: fx.Node) -> Refusal:
+    return blame(node, "has scales for blocks, which fuse only with a gather or a reduction", FIX_SCALES)
+
+
+def refuse_grouped(node: fx.Node) -> Refusal:
+    fix = "none: for experts, tpbackend.functional has dispatch_matmul and matmul_combine"
+    return blame(node, "is a grouped matmul, which no pass overlaps with a collective", fix)
 
 
 def _repeats_one_matrix(batch: fx.Node) -> bool:
@@ -128,20 +152,28 @@ def factors_of(matmul: fx.Node) -> list[fx.Node]:
     return [argument(matmul, name) for name in MATMULS[matmul.target][:2]]
 
 
+def multiply_adds(matmul: fx.Node) -> int | None:
+    """In the example inputs, and as if every row were in a group. None if data decides a size."""
+    result, (left, _) = matmul.meta["val"], (factor.meta["val"] for factor in factors_of(matmul))
+    # The groups of a weight gradient share out the contraction.
+    sizes = [hint_of(size) for size in (*result.shape[-left.dim() :], left.shape[-1])]
+    return None if None in sizes else math.prod(size or 0 for size in sizes)
+
+
 def matmuls_after(node: fx.Node) -> list[fx.Node]:
-    """The matmuls of any kind that multiply `node`'s elements, however they are rearranged or cast."""
+    """The matmuls, but for grouped ones, that multiply `node`'s elements, however they are rearranged or cast."""
     chain = set(reachable(node, lambda parent: filter(_passes_through, parent.users)))
-    matmuls = {user for parent in chain for user in parent.users if user.target in MATMULS}
+    matmuls = {user for parent in chain for user in parent.users if user.target in _UNGROUPED}
     return sorted(matmul for matmul in matmuls if not chain.isdisjoint(factors_of(matmul)))
 
 
 def matmuls_before(node: fx.Node, *, summed: bool) -> list[fx.Node]:
-    """The matmuls of any kind whose elements, or with `summed` whose sums, `node` holds."""
+    """The matmuls, but for grouped ones, whose elements, or with `summed` whose sums, `node` holds."""
 
     def sources(child: fx.Node) -> list[fx.Node]:
         return child.all_input_nodes if _passes_through(child) or (summed and child.target is aten.add.Tensor) else []
 
-    return [source for source in reachable(node, sources) if source.target in MATMULS]
+    return [source for source in reachable(node, sources) if source.target in _UNGROUPED]
 
 
 def is_fused(node: fx.Node) -> bool:

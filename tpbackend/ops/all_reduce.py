@@ -8,7 +8,6 @@ from ..compat.distributed import all_reduce_
 from ..compat.tensors import current_stream
 from ..cost.rates import Path
 from ..triton_kernels.launch import chip_of
-from ..triton_kernels.launch.products import multiply
 from ..triton_kernels.transports import packets
 from .declaration import Results
 from .layouts import permuted, restored
@@ -81,5 +80,5 @@ class MatmulAllReduceNorm(MatmulAllReduce):
         in_packets = transfer.path is Path.PACKETS and not transfer.on_cpu
         if not in_packets or self.exchange.words * packets.WORD > packets.LONGEST_NORM:
             return self._normalized(*super().fused(transfer))
-        operands = (self.exchange, multiply(*self.product()), self._norm)
+        operands = (self.exchange, self.computed(), self._norm)
         return transfer.launch(self.exchange.requirements(), packets.reduce_and_normalize, *operands)

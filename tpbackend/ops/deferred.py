@@ -1,10 +1,11 @@
-"""A gather that the compiler has put off past other collectives, or whose shards it converts before they travel."""
+"""A gather that the compiler has put off past other collectives, or whose shards it converts or packs first."""
 
 import functools
 import json
 import operator
 import threading
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,9 @@ import torch
 
 from ..compat import distributed
 from ..runtime.messages import Message
+from ..triton_kernels.launch import scaled_rows
 from .declaration import FusedOp, Results
+from .layouts import permuted
 
 
 class _GatheredEarly(threading.local):
@@ -37,15 +40,23 @@ class DeferAllGather(FusedOp):
 
     shard: torch.Tensor
     # JSON with single quotes: the ATen calls that convert a shard, and which of their values each later call sends.
-    # Value 0 is the shard. The calls treat each row by itself, or take an extreme, so they also suit many shards.
+    # The shards are the first values. The calls treat each row by itself, or take an extreme, so they suit many shards.
     steps: str
     passed: str  # the collectives that come before the fused call
+    second: torch.Tensor | None = None  # the shard of the program's next gather, if this stands for that one too
+    # If the last two values are scales and float8 rows that travel as one: their `outer`, `inner`, scales in a row and
+    # `k`, and how each differs from that.
+    packing: Sequence[int] = ()
+    scale_layout: Sequence[int] = ()
+    layout: Sequence[int] = ()
 
     def fake(self) -> Results:
         return [self.shard.new_empty(1)]
 
     def message(self) -> Message:
-        rewrite = f"rewritten as {zlib.crc32(f'{self.steps} {self.passed}'.encode()):08x}"
+        second = self.second is not None and self.second.numel() * self.second.itemsize
+        plan = (self.steps, self.passed, second, [*self.packing], [*self.scale_layout], [*self.layout])
+        rewrite = f"rewritten as {zlib.crc32(repr(plan).encode()):08x}"
         return Message("all_gather", tuple(self.shard.shape), self.shard.dtype, rewrite=rewrite)
 
     def plain(self) -> Results:
@@ -58,12 +69,22 @@ class DeferAllGather(FusedOp):
             return list(map(evaluated, argument)) if isinstance(argument, list) else argument
 
         calls, results = _parsed(self.steps)
-        values = [distributed.all_gather(self.shard, self.settings.ranks, self.settings.group)]
+        shards = [self.shard] if self.second is None else [self.shard, self.second]
+        values = [distributed.all_gather(shard, self.settings.ranks, self.settings.group) for shard in shards]
         for name, args, kwargs in calls:
             keywords = {key: evaluated(value) for key, value in kwargs.items()}
             values.append(operator.attrgetter(name)(torch.ops)(*evaluated(args), **keywords))
-        gathered_early[self.settings.call_id][:] = [values[index] for index in results]
+        sent = [values[index] for index in results]
+        if self.packing:
+            sent[-2:] = [self._packed(*sent[-2:])]
+        gathered_early[self.settings.call_id][:] = sent
         return self.fake()
+
+    def _packed(self, scales: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        outer, inner, count, k = self.packing
+        height = self.settings.ranks * outer * inner
+        rows = permuted(rows.reshape(-1).view(torch.uint8), self.layout).view(height, k)
+        return scaled_rows.packed(rows, permuted(scales.reshape(-1), self.scale_layout).view(height, count))
 
     def rewritten(self) -> Results:
         gathered_early[self.settings.call_id].clear()

@@ -40,6 +40,8 @@ class AllGatherMatmul(FusedOp):
     deferred: str = ""  # the id of the `DeferAllGather` that stands where the program has its gather, if any does
     scales: int = 0  # that each row starts with, as `pack_scales` leaves them. They stand for the row scales.
 
+    head_bytes = staticmethod(scaled_rows.head_bytes)  # that so many scales take
+
     def _term(self, gathered: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         left = gathered.T if self.form == "G.T @ W" else gathered
         return (weight, gathered) if self.form == "W @ G" else (left, weight)

@@ -78,6 +78,18 @@ class ProductOp(FusedOp):
         addend: Any = sum(each.float() for each in addends) if addends[1:] else next(iter(addends), None)
         return terms, max(epilogues, key=lambda each: each.scaled)._replace(addend=addend)
 
+    def computed(self) -> torch.Tensor:
+        """The partial product, only to be read. With nothing to multiply, that is the addend itself."""
+        terms, epilogue = self.product()
+        return addend if (addend := self._ready(terms, epilogue)) is not None else multiply(terms, epilogue)
+
+    def _ready(self, terms: Terms, epilogue: Epilogue) -> torch.Tensor | None:
+        """The addend, if it is the whole product."""
+        addend, (a, b) = epilogue.addend, terms[0]
+        if addend is None or terms[1:] or a.shape[1] or b.dim() > 2 or epilogue.scaled or self.keep:
+            return None
+        return addend if (addend.shape, addend.dtype) == (self.shape, self.dtype) else None
+
     def _parts(self) -> list[tuple[Terms, Epilogue]]:
         terms, empty = list(zip(self.inputs, self.weights, strict=True)), (self.inputs[0][:, :0], self.weights[0][:0])
         return [
@@ -106,18 +118,20 @@ class ProductOp(FusedOp):
         return transfer.exchange(self.shape, functools.partial(multiply, *self.product()), read)
 
     def in_packets(self, transfer: Transfer, exchange: packets.Exchange, shape: tuple[int, ...]) -> Results:
-        product = multiply(*self.product())
+        product = self.computed()
         result = transfer.launch(exchange.requirements(), packets.swap, exchange, product, shape)
         return [result, product] if self.keep else [result]
 
     def in_tiles(self, transfer: Transfer, launcher: Callable[..., Any], problem: Any, *rest: object) -> Results:
         (terms, epilogue), (m, n) = self.product(), self.shape
         a, b = terms[0]
-        # An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles.
-        nothing = (m, 1), (*b.shape[:-2], 1, n)
-        terms = [term for term in terms if term[0].numel()] or [(a.new_zeros(nothing[0]), b.new_zeros(nothing[1]))]
+        # A product that is ready takes only the copy to the slot. Peers cannot tell the two paths apart.
+        if not (ready := self._ready(terms, epilogue) is not None):
+            # An uneven split can leave this rank nothing to contract, but its peers still wait for its tiles.
+            nothing = (m, 1), (*b.shape[:-2], 1, n)
+            terms = [term for term in terms if term[0].numel()] or [(a.new_zeros(nothing[0]), b.new_zeros(nothing[1]))]
         kept = empty_matrix(m, n, a, self.dtype) if self.keep else None
-        product = Product(terms, epilogue, kept, serial=transfer.path is Path.SERIAL)
+        product = Product(terms, epilogue, kept, serial=ready or transfer.path is Path.SERIAL)
         result = transfer.launch(problem.requirements(chip_of(a.device)), launcher, problem, product, *rest)
         return [result] if kept is None else [result, kept.contiguous()]
 

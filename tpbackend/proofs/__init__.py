@@ -9,15 +9,16 @@ from .gathers import Consumers, Use, prove_consumers
 from .hiding import hidden_gathers
 from .merging import mergers, outermost_add
 from .norms import Norm, prove_norm, refuse_norm
+from .scale_gathers import ScaleGather, prove_scale_gather
 from .scatters import Producers, prove_producers
 from .sums import Partial
-from .whole_products import prove_gathered_product, prove_reduced_product
+from .whole_products import prove_gathered_product, prove_reduced_experts, prove_reduced_product
 
 # fmt: off
 __all__ = [
     "EXTREMES", "Bundle", "Chunks", "Consumers", "Conversion", "Extra", "JoinedProducts", "Norm", "Partial", "Per",
-    "Producers", "Receivers", "SentProduct", "SplitRows", "Use", "Varies", "hidden_gathers", "mergers", "outermost_add",
-    "prove_all_to_all", "prove_bundle", "prove_consumers", "prove_converted", "prove_gathered_product",
-    "prove_joined_products", "prove_norm", "prove_producers", "prove_reduced_product", "prove_split_rows",
-    "refuse_norm",
+    "Producers", "Receivers", "ScaleGather", "SentProduct", "SplitRows", "Use", "Varies", "hidden_gathers", "mergers",
+    "outermost_add", "prove_all_to_all", "prove_bundle", "prove_consumers", "prove_converted", "prove_gathered_product",
+    "prove_joined_products", "prove_norm", "prove_producers", "prove_reduced_experts", "prove_reduced_product",
+    "prove_scale_gather", "prove_split_rows", "refuse_norm",
 ]

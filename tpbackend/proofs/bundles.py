@@ -94,6 +94,6 @@ def _as_member(partial: Partial) -> Member:
     if _is_narrow(reduce):
         return Member(partial, (partial.held.shape[0], reduce.node.meta["val"].dtype, operand.device))
     # Merged products share an accumulator.
-    if not partial.held.sum.scales and (found := as_term(reduce)) and not mutation_between(reduce.node, found[1][0]):
+    if not partial.held.sum.is_scaled and (found := as_term(reduce)) and not mutation_between(reduce.node, found[1][0]):
         return Member(partial, (found[1], partial.held.shape, operand.dtype), found[0])
     return Member(partial, reduce.node)

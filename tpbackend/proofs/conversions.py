@@ -14,12 +14,13 @@ import torch
 from torch import fx
 
 from ..compat.fx import CASTS, argument, tags_of
-from ..graph.chains import before_views, follow_all, keeps_order, moves_after, operands, reachable
+from ..graph.block_scales import BLOCK
+from ..graph.chains import before_views, follow_all, keeps_order, moves_after, moves_elements, operands, reachable
 from ..graph.collectives import Collective
 from ..graph.index_map import Axis, Factor, IndexMap, is_dense, merged
-from ..graph.matmuls import FLOAT8S, MATMULS
+from ..graph.matmuls import FLOAT8S, MATMULS, factors_of
 from ..graph.refusals import mutation_between, refuse_unsupported
-from ..graph.sizes import can_emit_sizes, count_of, divide, shape_of
+from ..graph.sizes import Size, can_emit_sizes, count_of, divide, shape_of
 
 aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ class Per(IntEnum):
     """What a node has one value for."""
 
     TENSOR = 0  # and the same on every rank
-    ROW = 1
+    ROW = 1  # of `Conversion.width` elements
     ELEMENT = 2
 
 
@@ -48,16 +49,32 @@ class Step(NamedTuple):
 class Conversion:
     gather: Collective
     targets: list[fx.Node]  # the last casts: q, k and v may each have their own
-    steps: dict[fx.Node, Step]  # the targets and all that they are computed from, in graph order
+    steps: dict[
+        fx.Node, Step
+    ]  # the targets and all that they and their matmuls' scales are computed from, in graph order
     entry: fx.Node
     rows: Axis | None  # the order of the entry's rows, among those of the gather's result
+    width: Size  # of a row: the shard's last dimension, or a block of that
 
 
 def prove_converted(gather: Collective) -> Conversion | None:
     """None if no such arithmetic follows the gather."""
     if refuse_unsupported(gather):
         return None
-    finder = _Finder(gather)
+    k = shape_of(gather.node)[-1]
+    return _prove(gather, k) or (_prove(gather, BLOCK) if divide(k, BLOCK) not in (None, 1) else None)
+
+
+def _scales_of(targets: list[fx.Node]) -> set[fx.Node]:
+    """The scales of the matmuls that read the targets, and the nodes whose elements they hold."""
+    matmuls = {user for target in targets for node in moves_after(target) for user in node.users}
+    scales = [{*each.all_input_nodes} - {*factors_of(each)} for each in matmuls if each.target in MATMULS]
+    moved = (reachable(x, lambda node: operands(node) if moves_elements(node) else []) for xs in scales for x in xs)
+    return {node for nodes in moved for node in nodes}
+
+
+def _prove(gather: Collective, width: Size) -> Conversion | None:
+    finder = _Finder(gather, width)
     steps = finder.steps()
 
     def ancestors(target: fx.Node) -> list[fx.Node]:
@@ -72,21 +89,25 @@ def prove_converted(gather: Collective) -> Conversion | None:
 
     first = next((steps[node] for node in steps if is_target(node)), None)
     targets = [node for node, step in steps.items() if step == first and node.target in CASTS and is_dense(node)]
-    if not targets or mutation_between(gather.node, targets[-1]):
+    if not targets:
         return None
-    used = {node: steps[node] for node in sorted({node for target in targets for node in ancestors(target)})}
     entry = steps[targets[0]].entry
     assert entry is not None
+    # A sender that finishes the scales can send them with the rows.
+    scales = [node for node in _scales_of(targets) if node in steps and steps[node][:2] == (Per.ROW, entry)]
+    used = {node: steps[node] for node in sorted({node for end in (*targets, *scales) for node in ancestors(end)})}
+    if mutation_between(gather.node, max(used)):
+        return None
     rows = finder.rows(entry)
     sizes = [*(size for node in used for size in shape_of(node)), *(factor.size for factor in rows or ())]
-    return Conversion(gather, targets, used, entry, rows) if can_emit_sizes(entry.graph, sizes) else None
+    return Conversion(gather, targets, used, entry, rows, width) if can_emit_sizes(entry.graph, sizes) else None
 
 
 class _Finder:
     """Finds the nodes after a gather that depend on nothing else, and treat each row or element by itself."""
 
-    def __init__(self, gather: Collective) -> None:
-        self.gather, chain = gather.node, moves_after(gather.node)
+    def __init__(self, gather: Collective, width: Size) -> None:
+        self.gather, self.width, chain = gather.node, width, moves_after(gather.node)
         self.maps = follow_all(chain, IndexMap.identity(shape_of(gather.node)))
         # The moves will run again on another dtype.
         bits = {moved for node in chain if node.target is aten.view.dtype for moved in moves_after(node)}
@@ -110,7 +131,7 @@ class _Finder:
 
     def rows(self, entry: fx.Node | None) -> Axis | None:
         """The order of the entry's rows, if they are the shards' own."""
-        k = shape_of(self.gather)[-1]
+        k = self.width
         count = divide(count_of(self.gather), k)
         matrix = self.maps[entry].reshape((count, k)) if entry and self._covers(entry) else None
         if matrix is None or len(shape_of(self.gather)) < 2 or matrix.axes[1] != merged([Factor(k, 1)]):
@@ -146,7 +167,7 @@ class _Finder:
         if count_of(node) == 1:
             return Per.TENSOR if self._covers(entry) else None
         along_rows = [dim % len(shape) for dim in argument(node, "dim")] == [len(shape) - 1]
-        whole_rows = step.per is Per.ELEMENT and shape[-1] == shape_of(self.gather)[-1] and self.rows(entry) is not None
+        whole_rows = step.per is Per.ELEMENT and shape[-1] == self.width and self.rows(entry) is not None
         return Per.ROW if along_rows and whole_rows else None
 
     def _pointwise(self, node: fx.Node, inputs: dict[fx.Node, Step]) -> Per | None:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..compat.fx import GROUPED_MMS
 from ..graph.advice import fix_between_gather_and_matmul
 from ..graph.aliases import base_of
+from ..graph.block_scales import as_block_scaled
 from ..graph.chains import follow_all, moves_after, reachable
 from ..graph.collectives import Collective
 from ..graph.index_map import Axis, Factor, IndexMap, is_dense, length
-from ..graph.matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after
+from ..graph.matmuls import Matmul, as_matmul, is_fused, matmul_near, matmuls_after, refuse_grouped
 from ..graph.padding import Padding, as_unpadded, readers_of_end
 from ..graph.placement import Placement
 from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, describe, refuse_unsupported
@@ -42,6 +44,7 @@ class Use:
     side: str
     owner: fx.Node  # of the memory that holds the matrix
     bias: fx.Node | None  # the matmul's addend, if the operator can add it
+    carries_scales: bool = False  # the rows arrive with their scales
 
     @property
     def flipped(self) -> bool:
@@ -52,6 +55,11 @@ class Use:
     def inputs(self) -> list[fx.Node]:
         weight = self.matmul.right if self.side == "left" else self.matmul.left
         return [weight, *self.matmul.scales, *filter(None, [self.bias])]
+
+    @property
+    def row_scale(self) -> fx.Node:
+        """Of a matmul with scales: the one that belongs to the gathered matrix."""
+        return self.matmul.scales[self.side == "right"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,13 @@ class Consumers:
     def inputs(self) -> list[fx.Node]:
         """All that the matmuls need, but for the gathered matrix."""
         return [node for use in self.uses for node in use.inputs]
+
+    @property
+    def inputs_but_row_scales(self) -> list[fx.Node]:
+        inputs = self.inputs
+        for use in self.uses:
+            inputs.remove(use.row_scale)  # once, since a node may be the other operand's scale too
+        return inputs
 
     @property
     def read_elsewhere(self) -> bool:
@@ -108,14 +123,14 @@ def prove_consumers(gather: Collective, *, rows_only: bool = False) -> Consumers
     if refusal := refuse_unsupported(gather):
         return refusal
     maps, placement = follow_gather(gather)
-    matmuls = map(as_matmul, nearby)
+    matmuls = (as_block_scaled(node) or as_matmul(node) for node in nearby)
     proofs = [each if isinstance(each, Refusal) else prove_use(each, maps, placement, rows_only) for each in matmuls]
     uses = [use for use in proofs if isinstance(use, Use)]
     if not uses:
         return next(refusal for refusal in proofs if isinstance(refusal, Refusal))
     # Rows on the left overlap best. The matmuls that read another matrix keep reading the gathered tensor.
     first = min(uses, key=lambda use: (use.side, use.matrix.form) != ("left", "G @ W"))
-    shard = _shard_map(gather, first.matrix.map)
+    shard = shard_map(gather, first.matrix.map)
     assert shard is not None
     return Consumers(gather, [use for use in uses if use.matrix == first.matrix], shard, maps, placement)
 
@@ -136,6 +151,8 @@ def _no_matmul(gather: Collective) -> Refusal:
     for reader in sorted({user for node in chain for user in node.users if user not in chain}):
         if is_fused(reader):
             return Refusal(reason, FIX_TAKEN)
+        if reader.target in GROUPED_MMS:
+            return refuse_grouped(reader)
         if matmul_near(reader, lambda node: node.users):
             return Refusal(reason, fix_between_gather_and_matmul(reader), [reader])
     return Refusal(reason, "none: no unfused matmul follows it")
@@ -164,7 +181,7 @@ def prove_use(matmul: Matmul, maps: dict[fx.Node, IndexMap], placement: Placemen
         return refuse("reads only part of the gathered tensor", fix)
     turned = gather.ranks != 1 and not holds_rank(whole.axes[0], total)
     whole, form = whole.permute((1, 0)) if turned else whole, _FORMS[side, turned]
-    if (shard := _shard_map(gather, whole)) is None:
+    if (shard := shard_map(gather, whole)) is None:
         return refuse("reads the shards out of rank order", _FIX_ORDER)
 
     rows_on_left, dtypes = on_left and not turned, (operand.meta["val"].dtype, node.meta["val"].dtype)
@@ -173,6 +190,9 @@ def prove_use(matmul: Matmul, maps: dict[fx.Node, IndexMap], placement: Placemen
     if form != "G @ W" and (padding or matmul.scales or dtypes[0] != dtypes[1]):
         fix = "make the shards even, and multiply without scales and in one dtype"
         return refuse("contracts over the gathered dimension with padding, scales or another dtype", fix)
+    if matmul.blocks and matmul.blocks.side != side:
+        fix = "none: the kernels gather only the operand that has scales for 1x128 blocks"
+        return refuse("has scales for 128x128 blocks of the gathered operand", fix)
     if form != "G @ W" and matmul.alpha != 1 and dtypes[1] == torch.float16:
         fix = "multiply in bfloat16, or apply alpha to the weight"
         return refuse("contracts over the gathered dimension, and could overflow before its alpha applies", fix)
@@ -202,7 +222,7 @@ def prove_use(matmul: Matmul, maps: dict[fx.Node, IndexMap], placement: Placemen
 
 def _pads_last_shards(gather: Collective, whole: IndexMap, padding: Padding) -> bool:
     """Whether the slice is along the axis that the ranks share. Any other would waste most of the matmul."""
-    shard = _shard_map(gather, whole)
+    shard = shard_map(gather, whole)
     return shard is not None and shard.shape[0] == padding.outer
 
 
@@ -218,7 +238,7 @@ def holds_rank(axis: Axis, total: Size) -> bool:
     return any(product(factor) == total for factor in axis)
 
 
-def _shard_map(gather: Collective, matrix: IndexMap) -> IndexMap | None:
+def shard_map(gather: Collective, matrix: IndexMap) -> IndexMap | None:
     """Split the matrix's rows into `outer`, the rank and `inner`, and leave the rank out."""
     rows, columns = matrix.axes
     if gather.ranks == 1:

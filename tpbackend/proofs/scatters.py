@@ -12,7 +12,12 @@ from ..graph.matmuls import Matmul
 from ..graph.refusals import FIX_PADDING, Refusal
 from ..graph.sizes import Size, can_emit_sizes, divide, product, shape_of
 from ..graph.views import replace_reduction
-from .sums import NOT_WHOLE, UNKNOWN_SIZES, Partial, prove_partial
+from .sums import FIX_BLOCKS, NOT_WHOLE, UNKNOWN_SIZES, Partial, prove_partial
+
+_NOT_ROWS = Refusal(
+    "its shards are neither whole rows nor whole columns of the matmul's result",
+    "scatter along one dimension of the product, and reshape afterwards",
+)
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,16 @@ class Producers:
 
 
 def prove_producers(scatter: Collective) -> Producers | Refusal:
-    proof = _prove(scatter, transposed=False)
+    if isinstance(proof := _prove(scatter, transposed=False), Producers):
+        return proof
     # To scatter a product's columns is to scatter the rows of its transpose.
-    if isinstance(proof, Refusal) and isinstance(other := _prove(scatter, transposed=True), Producers):
+    if isinstance(other := _prove(scatter, transposed=True), Producers):
         return other
-    return proof
+    # Scales for blocks rule out one of the two. That is the cause only if the other has no rows to deal out.
+    if FIX_BLOCKS not in (proof.fix, other.fix):
+        return proof
+    ruled_out, allowed = (proof, other) if proof.fix == FIX_BLOCKS else (other, proof)
+    return ruled_out if allowed == _NOT_ROWS else allowed
 
 
 def _prove(scatter: Collective, *, transposed: bool) -> Producers | Refusal:
@@ -93,8 +103,7 @@ def deal(index_map: IndexMap, shape: tuple[Size, ...], ranks: Size) -> tuple[Siz
         return Refusal("it deals the matmul's rows out of rank order", fix)
     (rank,), rest = dealt.axes
     if divide(rank.stride, n) is None:
-        fix = "scatter along one dimension of the product, and reshape afterwards"
-        return Refusal("its shards are neither whole rows nor whole columns of the matmul's result", fix)
+        return _NOT_ROWS
     # Without the rank's digit, the digits above it count in smaller steps.
     order = dense_order((rank, *rest))
     assert order is not None

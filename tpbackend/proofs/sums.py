@@ -11,10 +11,11 @@ from torch import fx
 
 from ..compat.fx import CASTS, argument, hint_of
 from ..graph.advice import fix_between_matmul_and_collective
+from ..graph.block_scales import as_block_scaled
 from ..graph.chains import follow, moves_elements, operands, reachable
 from ..graph.collectives import Collective, Kind
 from ..graph.index_map import IndexMap, is_dense
-from ..graph.matmuls import FLOAT8S, FLOATS, MATMULS, Matmul, as_matmul, is_fused, matmul_near
+from ..graph.matmuls import FLOAT8S, FLOATS, MATMULS, Matmul, as_matmul, is_fused, matmul_near, refuse_blocks
 from ..graph.padding import Padding, as_padded
 from ..graph.placement import may_move
 from ..graph.refusals import EMPTY, FIX_SIZES, FIX_TAKEN, Refusal, blame, describe, mutation_between, refuse_unsupported
@@ -30,6 +31,7 @@ _TINY = torch.finfo(torch.float32).tiny  # beyond it, a divisor's reciprocal ove
 _MOST_ENDS = 4  # a residual stream is a sum of ever more terms
 _NO_MATMUL = Refusal("its input does not come directly from a matmul that is still unfused")
 UNKNOWN_SIZES = Refusal("the sizes of its matmuls do not follow from the sizes of the graph's inputs", FIX_SIZES)
+FIX_BLOCKS = "none: the kernels divide a product only by the rows that have scales for 1x128 blocks"
 _FIX_WHOLE = "send the whole product and slice afterwards, or slice the matmul's operands"
 NOT_WHOLE = Refusal("its input is not the matmul's whole result", _FIX_WHOLE)
 
@@ -47,7 +49,16 @@ class Sum:
     @property
     def inputs(self) -> list[fx.Node]:
         extras = [node for extra in (*self.scales, *self.addends) for node in extra.inputs]
-        return [*(side for matmul in self.matmuls for side in (matmul.left, matmul.right)), *extras]
+        return [*(side for matmul in self.matmuls for side in (matmul.left, matmul.right, *matmul.scales)), *extras]
+
+    @property
+    def in_blocks(self) -> Matmul | None:
+        """Its one matmul, if that has scales for blocks. They are not among `scales`."""
+        return next((matmul for matmul in self.matmuls if matmul.blocks), None)
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.scales or self.in_blocks)
 
     @property
     def work(self) -> int:
@@ -137,6 +148,8 @@ def prove_partial(collective: Collective, *, transposed: bool = False, grouped: 
         needed |= {node: _also_read(node, reader) for node, reader in shared.items()}
 
     total, root, kept = held.sum, holders[held.sum.root], None
+    if total.in_blocks and collective.kind is Kind.ALL_TO_ALL:
+        return refuse_blocks(total.in_blocks.node)
     if readers:
         exact = source.meta["val"].dtype in (total.root.meta["val"].dtype, torch.float32)
         if not (exact and root.is_whole and is_dense(total.root)):
@@ -227,6 +240,8 @@ def _trace(nodes: list[fx.Node], needed: dict[fx.Node, Refusal], transposed: boo
         tensor = node.meta.get("val")
         if node in needed:
             found[node] = needed[node]
+        elif node.target in MATMULS and (matmul := as_block_scaled(node)):
+            found[node] = matmul if isinstance(matmul, Refusal) else _product(matmul, found, transposed)
         elif node.target in MATMULS:
             found[node] = _multiplied(node, found, transposed, grouped)
         elif not any(isinstance(parent, Held) for parent in parents) and not _pads_a_sum(node, found):
@@ -251,12 +266,18 @@ def _multiplied(node: fx.Node, found: Found, transposed: bool, grouped: bool) ->
     matmul = as_matmul(node, grouped=grouped)
     if isinstance(matmul, Refusal):
         return matmul
-    m, _, n = matmul.shape
+    return _product(matmul, found, transposed)
+
+
+def _product(matmul: Matmul, found: Found, transposed: bool) -> Held | Refusal:
+    node, (m, _, n) = matmul.node, matmul.shape
+    if matmul.blocks and (matmul.blocks.side == "right") != transposed:
+        return blame(node, "has scales for 128x128 blocks along the axis that the collective divides", FIX_BLOCKS)
     shape = (n, m) if transposed else (m, n)
     order = IndexMap.identity(shape).permute((1, 0) if transposed else (0, 1)).reshape(shape_of(node))
     if order is None:
         return EMPTY
-    factors = [*matmul.scales, *([matmul.alpha] if matmul.alpha != 1 else [])]
+    factors = [*([] if matmul.blocks else matmul.scales), *([matmul.alpha] if matmul.alpha != 1 else [])]
     scales = [as_extra(factor, 1, order, shape, node.meta["val"].device) for factor in factors]
     if None in scales:
         return Refusal(f"a scale of {node.name} is on another device", "put the scale on the matmul's device", [node])
@@ -329,7 +350,7 @@ def _with_term(node: fx.Node, held: Held, term: Any, factor: float, found: Found
 
 def _share_an_accumulator(first: Held, second: Held) -> bool:
     a, b = first.sum, second.sum
-    if (first.map, first.padding, a.shape) != (second.map, second.padding, b.shape) or a.scales or b.scales:
+    if (first.map, first.padding, a.shape) != (second.map, second.padding, b.shape) or a.is_scaled or b.is_scaled:
         return False
     dtypes = {each.matmuls[0].left.meta["val"].dtype for each in (a, b)}
     return len(dtypes) == 1 and set(a.matmuls).isdisjoint(b.matmuls)
@@ -355,6 +376,9 @@ def _scaled(node: fx.Node, found: Found) -> Held | Refusal:
         scales = [as_extra(each, 1, held.map, held.shape, node.meta["val"].device) for each in factors]
         if all(scale and scale.varies is not Varies.BY_BOTH for scale in scales):
             total = dataclasses.replace(held.sum, root=node, scales=(*held.sum.scales, *filter(None, scales)))
+            if total.in_blocks and any(scale.varies is Varies.BY_COLUMN for scale in total.scales):
+                fix = "apply it after the collective, if all ranks have the same factor"
+                return blame(node, "scales each column of a matmul that has one scale for 128 of them", fix)
             # The scales of float8 operands are a quantisation's, and come in no particular order.
             if applies_in_order(total.scales) or total.matmuls[0].left.meta["val"].dtype in FLOAT8S:
                 return Held(total, held.map, (term,))

@@ -8,27 +8,57 @@ from torch import fx
 from ..compat.distributed import find_group
 from ..graph.chains import as_piece, follow_all, moves_after, operands
 from ..graph.collectives import Collective
+from ..graph.experts import experts_before
 from ..graph.index_map import Factor, IndexMap, is_dense, merged
-from ..graph.matmuls import matmuls_before
+from ..graph.matmuls import FLOATS, matmuls_before
 from ..graph.padding import keeps_only_start, readers_of_end
-from ..graph.refusals import FIX_PADDING, Refusal, blame
-from ..graph.sizes import Size, count_of, product
+from ..graph.refusals import FIX_PADDING, Refusal, blame, refuse_unsupported
+from ..graph.sizes import Size, count_of, product, shape_of
+from ..graph.wire import merged_sum
+from .epilogues import Extra, Varies
 from .gathers import holds_rank
-from .sums import NOT_WHOLE, Partial, prove_partial
+from .sums import FIX_BLOCKS, NOT_WHOLE, Held, Partial, Sum, prove_partial
 
 aten = torch.ops.aten
 
 
+def _prove_either_way(collective: Collective) -> Partial | Refusal:
+    """A matmul with scales for 1x128 blocks on its right is computed as its transpose."""
+    partial = prove_partial(collective)
+    on_the_right = isinstance(partial, Refusal) and partial.fix == FIX_BLOCKS
+    return prove_partial(collective, transposed=True) if on_the_right else partial
+
+
 def prove_reduced_product(reduce: Collective) -> Partial | Refusal:
-    partial = prove_partial(reduce)
+    partial = _prove_either_way(reduce)
     if isinstance(partial, Refusal):
         return partial
     if not partial.held.is_whole or not is_dense(reduce.node):
         return NOT_WHOLE
-    if find_group(reduce.group) is None:
-        reason = f"its process group {reduce.group!r} does not exist in this process"
-        return Refusal(reason, "make the process group before compiling")
-    return partial
+    return _refuse_unknown_group(reduce) or partial
+
+
+def _refuse_unknown_group(reduce: Collective) -> Refusal | None:
+    if find_group(reduce.group) is not None:
+        return None
+    reason = f"its process group {reduce.group!r} does not exist in this process"
+    return Refusal(reason, "make the process group before compiling")
+
+
+def prove_reduced_experts(reduce: Collective) -> Partial | Refusal | None:
+    """The input as a sum with no matmul and one addend: itself. None unless it is what experts have computed."""
+    source = reduce.inputs[0]
+    shape, tensor = shape_of(source), source.meta["val"]
+    if not (shape and experts_before(source)) or merged_sum(reduce):
+        return None
+    if refusal := refuse_unsupported(reduce) or _refuse_unknown_group(reduce):
+        return refusal
+    if tensor.dtype not in FLOATS or reduce.reduction not in ("sum", "avg") or not is_dense(reduce.node):
+        reason = "it is not the sum or the average of a dense tensor in bfloat16, float16 or float32"
+        return Refusal(reason, "none: the kernels reduce nothing else")
+    order, matrix = IndexMap.identity(shape), (product(shape[:-1]), shape[-1])
+    total = Sum(source, matrix, (), (), (Extra(source, 1, Varies.BY_BOTH, order),))
+    return Partial(reduce, Held(total, order), False, [], None, (total,))
 
 
 @dataclass(frozen=True)
@@ -43,7 +73,7 @@ def prove_gathered_product(gather: Collective) -> GatheredProduct | Refusal | No
     """None if no matmul comes directly before it."""
     if not matmuls_before(gather.inputs[0], summed=True):
         return None
-    partial = prove_partial(gather)
+    partial = _prove_either_way(gather)
     if isinstance(partial, Refusal):
         return partial
     (m, n), own = partial.held.shape, partial.held.map
