@@ -183,7 +183,7 @@ def _compiled(cases, every, options):
         compiled = compile_program(lambda *each, f=program: f(through_dispatcher, *each), fuse="always", **options)
         with observed() as seen, fused_calls() as calls:
             assert_same(compiled(*tensors), reference(program, tensors))
-        assert (seen.outcomes.count("fused"), len(calls), seen.matmuls) == (1, 1, [])
+        assert (set(seen.outcomes), len(calls), seen.matmuls) == ({"fused"}, 1, [])
         assert not [name for name in seen.operators if name.startswith("fused_")]
 
 

@@ -32,6 +32,8 @@ def rows_of(at: fx.Node, gathered: fx.Node, scales: proofs.ScaleGather) -> fx.No
 
 def remove_scale_gather(at: fx.Node, gathered: fx.Node, scales: proofs.ScaleGather) -> None:
     """Once the matmuls are gone, serve its other readers from the `gathered` rows, which are there before `at`."""
+    for node in scales.sizes:
+        tg.replace(node, tg.emit_size(node, tg.size_of(node)))  # type: ignore[arg-type]
     matrix = None
     if scales.read_elsewhere:
         head = _columns(at, gathered, 0, 4 * scales.shard.shape[2])

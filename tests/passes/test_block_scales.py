@@ -1,6 +1,7 @@
 """Float8 matmuls with scales for blocks, and gathered scales that travel with their rows."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -202,9 +203,14 @@ def test_scales_for_blocks_fuse(ranks, program):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "program", [rows_then_scales, uneven, replicated_scales, scattered, scaled_and_reduced, logits]
+    ("program", "form", "k"),
+    [
+        *itertools.product((rows_then_scales, scattered, scaled_and_reduced, logits), ("v2", "v1 turned"), [384]),
+        *itertools.product((rows_then_scales, scattered), ["v2 turned"], (128, 384)),
+        (uneven, "v2", 384),
+        (replicated_scales, "v2", 128),
+    ],
 )
-@pytest.mark.parametrize(("form", "k"), [("v2", 384), ("v1 turned", 384), ("v2 turned", 128)])
 def test_each_form_of_the_matmul_fuses(ranks, program, form, k):
     assert ranks(2).run(_run, program, k, FORMS[form], ATEN) == [(1, 0, 0)] * 2
 

@@ -82,7 +82,7 @@ def _work_of_the_operator(path):
 @pytest.mark.parametrize(
     "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("path", ["packets", "overlapped"])
+@pytest.mark.parametrize("path", ["low latency", "overlapped"])
 def test_the_operator_multiplies_nothing(ranks, where, path):
     assert ranks(2, where).run(_work_of_the_operator, path) == [0, 0]
 

@@ -11,7 +11,7 @@ from ..graph.collectives import Collective, Kind, as_collective
 from ..graph.index_map import IndexMap
 from ..graph.padding import as_unpadded
 from ..graph.refusals import mutation_between, refuse_unsupported
-from ..graph.sizes import can_emit_sizes, count_of, product, shape_of
+from ..graph.sizes import can_emit_sizes, count_of, product, shape_of, size_of
 from ..graph.wire import passed_by
 from .gathers import Consumers, Use, shard_map
 
@@ -26,7 +26,8 @@ class ScaleGather:
     matrix: IndexMap  # of the scales, with one row for each of the gathered matrix
     shard: IndexMap  # of `[outer, inner, count]`, into the gather's input
     rows: IndexMap  # of `[outer, inner, k]`, into the input of the rows' gather
-    read_elsewhere: bool
+    sizes: list[fx.Node]  # that ask a node of the chain for a size which follows from the graph's inputs
+    read_elsewhere: bool  # than by those and the matmuls
 
 
 def prove_scale_gather(consumers: Consumers, own: Collection[fx.Node] = ()) -> ScaleGather | None:
@@ -59,10 +60,17 @@ def prove_scale_gather(consumers: Consumers, own: Collection[fx.Node] = ()) -> S
         return None
     place = placement.first_reader if placement.delays_gather(inputs) else rows.node
     readers = {user for node in chain for user in node.users} - {*chain}
+    sizes = sorted(filter(_asks_for_a_known_size, readers))
+    readers -= {*sizes}
     if min(readers) < place or not set(chain).isdisjoint([*inputs, *(use.matmul.addend for use in uses)]):
         return None
     read_elsewhere = bool(readers - {use.matmul.node for use in uses})
-    return ScaleGather(gather, chain, maps, matrix, shard, consumers.shard, read_elsewhere)
+    return ScaleGather(gather, chain, maps, matrix, shard, consumers.shard, sizes, read_elsewhere)
+
+
+def _asks_for_a_known_size(node: fx.Node) -> bool:
+    size = size_of(node) if node.target is aten.sym_size.int and isinstance(node.meta["val"], torch.SymInt) else 0
+    return not isinstance(size, int) and can_emit_sizes(node.graph, [size])
 
 
 def _matrix(use: Use, maps: dict[fx.Node, IndexMap]) -> IndexMap | None:
