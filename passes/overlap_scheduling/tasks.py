@@ -52,8 +52,7 @@ def _work(node: fx.Node) -> int:
         return 0
     time = _memory_time(size + sum(map(_bytes, node.all_input_nodes)))
     if node.target in tg.MATMULS:
-        depth = tg.hint_of(tg.argument(node, tg.MATMULS[node.target][0]).meta["val"].shape[-1]) or 0
-        time = max(time, 2 * depth * size // node.meta["val"].itemsize // _FLOPS_PER_PS)
+        time = max(time, 2 * (tg.multiply_adds(node) or 0) // _FLOPS_PER_PS)
     return time
 
 

@@ -22,6 +22,7 @@ UNSAFE_VIEW = aten._unsafe_view.default
 CASTS = frozenset({aten._to_copy.default, torch.ops.prims.convert_element_type.default})
 SCALED_MM = aten._scaled_mm.default
 SCALED_MM_V2 = aten._scaled_mm_v2.default
+GROUPED_MMS = (aten._grouped_mm.default, aten._scaled_grouped_mm.default, aten._scaled_grouped_mm_v2.default)
 FUSED_RMS_NORM = aten._fused_rms_norm.default
 CAST = torch.ops.prims.convert_element_type.default
 

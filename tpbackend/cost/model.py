@@ -96,7 +96,7 @@ class Choice(NamedTuple):
 def choose_path(work: Work, rates: Rates, paths: Collection[Path] = tuple(Path)) -> Choice:
     """Among an operator's fused `paths`, and the plain one."""
     times, common = path_times(work, rates, paths), path_times(_narrow(work), rates, paths)
-    if work.itemsize > 2:  # our matmul has no float32
+    if work.itemsize > 2 or work.depths == (0,):  # our matmul has no float32, or there is nothing to overlap
         times.pop(Path.OVERLAPPED, None)
     if Path.OVERLAPPED in common:
         # One path stands for the workspace. With few rows, a matmul's estimate is off by more than overlap could gain,

@@ -78,7 +78,11 @@ class MatmulReduceScatter(ProductOp):
 
         even = self
         if length < full:
-            epilogue = [x if x is None or len(x) == 1 else padded(x) for x in self.epilogue]
+            # A column scale for blocks has several rows too.
+            epilogue = [
+                x if x is None or index % 3 == 1 or len(x) != self.shape[0] else padded(x)
+                for index, x in enumerate(self.epilogue)
+            ]
             even = replace(self, inputs=list(map(padded, self.inputs)), epilogue=epilogue)
         result, *kept = scatter(even, pending)
         _multiply_all(pending)

@@ -1,16 +1,16 @@
 """How much of the arithmetic beside a collective its fused operator has taken."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from ..compat.fx import CASTS, hint_of
+from ..compat.fx import CASTS
 from ..graph.chains import moves_elements, reachable
 from ..graph.collectives import Collective
-from ..graph.matmuls import MATMULS, factors_of, matmuls_after
+from ..graph.experts import experts_before
+from ..graph.matmuls import MATMULS, factors_of, matmuls_after, multiply_adds
 
 aten = torch.ops.aten
 
@@ -27,9 +27,10 @@ class Overlap:
     @classmethod
     def of(cls, collective: Collective, fused: Sequence[fx.Node]) -> "Overlap":
         """Call this before the rewrite."""
-        if fused[0] < collective.node:
+        if not fused or fused[0] < collective.node:
             sources = collective.node.all_input_nodes
             beside = [node for source in sources for node in reachable(source, _terms) if node.target in MATMULS]
+            beside += [node for source in sources for node in experts_before(source)]
         else:
             beside = matmuls_after(collective.node)
         return cls({node: _work(node) for node in fused}, {node: _work(node) for node in beside})
@@ -39,6 +40,8 @@ class Overlap:
         left = [work for node, work in self.beside.items() if node in remaining and node not in self.fused]
         if not left:
             return 1.0
+        if not self.fused:
+            return 0.0
         if None in (works := [*self.fused.values(), *left]) or not any(works):
             return None
         return float(f"{sum(filter(None, self.fused.values())) / sum(filter(None, works)):.4g}")
@@ -54,5 +57,4 @@ def _terms(node: fx.Node) -> list[fx.Node]:
 def _work(matmul: fx.Node) -> int | None:
     if matmul.target not in MATMULS or not matmul.all_input_nodes:  # a plugin's own kind, or erased already
         return None
-    sizes = [hint_of(size) for size in (*matmul.meta["val"].shape, factors_of(matmul)[0].meta["val"].shape[-1])]
-    return None if None in sizes else math.prod(size or 0 for size in sizes)
+    return multiply_adds(matmul)

@@ -13,6 +13,7 @@ from torch import fx
 from ..compat.fx import CASTS, bytes_of, returned_to_caller, varies
 from ..graph.chains import moves_after, moves_elements, operands, reachable
 from ..graph.collectives import Collective, Kind, as_collective, collectives
+from ..graph.experts import experts_before
 from ..graph.matmuls import MATMULS, beside_matmul
 from ..ops.dispatch import operator_of
 from ..ops.plans import estimate
@@ -120,7 +121,7 @@ class Record:
     def fuse(self, collective: Collective, matmuls: Sequence[fx.Node]) -> None:
         entry = self.entry(collective)
         entry.outcome, entry.matmuls = "fused", [(operator_name(node), self.locate(node)) for node in matmuls]
-        if matmuls:
+        if matmuls or experts_before(collective.inputs[0]):
             self._overlaps[entry.name] = Overlap.of(collective, matmuls)
 
     def entry_at(self, node: fx.Node) -> Entry | None:

@@ -14,6 +14,7 @@ from ..graph.editing import fake_value
 from ..graph.sizes import size_of
 from ..graph.waits import readers
 from ..ops.dispatch import operator_of
+from ..ops.gather import AllGatherMatmul
 from ..runtime.messages import describe_collective
 
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -61,7 +62,9 @@ def _messages_are_the_programs(graph: fx.Graph) -> Iterator[str]:
     """Ranks compare messages, and a peer with the plain collective joins a call by its message."""
     for node in graph.nodes:
         op = operator_of(node, fake=True) if _REPLACES in node.meta else None
-        if op and op.paths and (sent := op.message().collective) != node.meta[_REPLACES]:
+        # Rows that carry their scales stand for two gathers, which their `DeferAllGather` describes.
+        is_packed = isinstance(op, AllGatherMatmul) and op.deferred and op.scales
+        if op and op.paths and not is_packed and (sent := op.message().collective) != node.meta[_REPLACES]:
             yield f"the message of {node.name} describes an {sent}, and it replaces an {node.meta[_REPLACES]}"
 
 

@@ -37,13 +37,15 @@ def share_text(row: Row) -> str:
     """Nothing if all the matmuls beside the collective overlap it."""
     if row.overlap is None or row.overlap == 1:
         return ""
+    if not row.fused_with:
+        return " (none of the matmuls' work overlaps it)"
     percent = "under 1%" if row.overlap < 0.01 else f"{min(row.overlap, 0.99):.0%}"
     return f" ({percent} of the matmuls' work)"
 
 
 def outcome_text(row: Row) -> str:
     if row.outcome == "fused":
-        return f"fused with {', '.join(row.fused_with)}{share_text(row)}" if row.fused_with else "fused"
+        return (f"fused with {', '.join(row.fused_with)}" if row.fused_with else "fused") + share_text(row)
     return {"in place": "unfused, in place", "outside": "outside any graph"}.get(row.outcome, row.outcome)
 
 

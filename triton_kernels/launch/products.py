@@ -160,6 +160,8 @@ def multiply(terms: Terms, epilogue: Epilogue, out: torch.Tensor | None = None) 
         out = a.new_empty((a.shape[0], b.shape[-1]), dtype=epilogue.dtype)
     if b.dim() == 3:
         return _in_equal_groups(terms, epilogue, out)
+    if not (a.shape[1] or rest or addend is None or epilogue.scaled):
+        return out.copy_(addend)
     by_cublas = suits_cublas(a, b, epilogue)
     if by_cublas and a.itemsize == 1 and not rest:
         if out.is_contiguous() and out.data_ptr() % 16 == 0:
