@@ -200,8 +200,8 @@ def test_float8_sums_are_promoted_as_cublas_promotes_them(fake_group):
 )
 def test_plain_product_uses_cublas_for_float8_where_it_can(fake_group, case, n, by_cublas):
     with mock.patch(f"{__name__}.device", return_value=torch.device("cuda")):
-        for m in (1, 77):
-            a, b = _random(0, m, 64, dtype=case.left), _random(1, 64, n, dtype=case.right)
+        for m, gap in ((1, 0), (77, 0), (1, 16), (77, 128), (77, 8)):
+            a, b = _random(0, m, gap + 64, dtype=case.left)[:, gap:], _random(1, 64, n, dtype=case.right)
             parts = _epilogue(case, 2, m, n, True)
             with mock.patch.object(products, "scaled_mm", wraps=products.scaled_mm) as scaled_mm:
                 result = products.multiply([(a, b)], products.Epilogue(case.dtype, *parts, case.fast))

@@ -230,11 +230,14 @@ def test_other_kernels_and_one_block_of_depth(ranks, program, k, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("program", "form"),
+    [
+        *itertools.product(PROGRAMS, ["v1"]),
+        *itertools.product((rows_then_scales, scattered, scaled_and_reduced), list(FORMS)[1:]),
+    ],
+)
 def test_gpus_match_pytorchs_own_kernels(ranks, program, form):
-    if form != "v1" and program not in (rows_then_scales, scattered, scaled_and_reduced):
-        pytest.skip("the first form covers it")
     options = {"codegen": "inductor" if (program, form) == (both_returned, "v1") else "eager"}
     assert ranks(2, "cuda").run(_run, program, 512, FORMS[form], options) == [(1, *PROGRAMS[program])] * 2
 

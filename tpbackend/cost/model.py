@@ -30,6 +30,7 @@ class Work(NamedTuple):
     depths: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
     itemsize: int = 2
+    promoted: bool = False  # float8 products are summed in float32, which only the smaller tile can do
 
     @property
     def received_bytes(self) -> int:
@@ -55,7 +56,7 @@ def kernel_us(work: Work, rates: Rates) -> float:
     """The time of our own matmul, whose large tiles suit few rows badly."""
     chip, depth = Chip(90, rates.multiprocessors, 227 << 10), sum(work.depths)
     divided = depth if work.kind == "gather" else 0
-    tile = tuning.choose_tile(chip, work.itemsize, work.rows, work.widths, False, divided)
+    tile = tuning.choose_tile(chip, work.itemsize, work.rows, work.widths, work.promoted, divided)
     largest = tuning.candidates(chip, work.itemsize)[0]
     waves = tuning.schedule(chip, tile, work.rows, work.widths, divided).waves
     wave = 2 * largest.m * largest.n * ceil_div(depth, tile.k) * tile.k * chip.multiprocessors
@@ -85,7 +86,7 @@ def _narrow(work: Work) -> Work:
     """With a rank's share of a square 16-bit weight: a transformer's attention output, and its narrowest."""
     rows, whole = ceil_div(work.message_bytes * work.ranks, work.row_bytes), ceil_div(work.row_bytes, 2)
     depths, widths = [(whole,), (ceil_div(whole, work.ranks),)][:: 1 if work.kind == "gather" else -1]
-    return work._replace(rows=rows, depths=depths, widths=widths, itemsize=2)
+    return work._replace(rows=rows, depths=depths, widths=widths, itemsize=2, promoted=False)
 
 
 class Choice(NamedTuple):

@@ -12,7 +12,7 @@ from ..cost.rates import Path
 from ..runtime.messages import Message
 from ..triton_kernels.fused import gather
 from ..triton_kernels.launch import scaled_rows
-from ..triton_kernels.launch.operands import MAX_OPERANDS
+from ..triton_kernels.launch.operands import MAX_OPERANDS, is_promoted
 from ..triton_kernels.launch.products import Epilogue, epilogue_of, multiply
 from .declaration import FusedOp, Results, Settings
 from .deferred import gathered_early
@@ -70,7 +70,9 @@ class AllGatherMatmul(FusedOp):
         outer, inner, k = self.shard.shape
         m, widths = outer * self.settings.ranks * inner, tuple(w.shape[self.form != "W @ G"] for w in self.weights)
         rows, depth = (m, k) if self.form == "G @ W" else (k, m)
-        return super().work()._replace(rows=rows, depths=(depth,), widths=widths, itemsize=self.shard.itemsize)
+        epilogues, itemsize = self._epilogues(), self.shard.itemsize
+        promoted = self.scales > 1 or any(is_promoted(self.shard.dtype, each) for each in epilogues)
+        return super().work()._replace(rows=rows, depths=(depth,), widths=widths, itemsize=itemsize, promoted=promoted)
 
     def stays_plain(self) -> bool:
         return bool(self.deferred and gathered_early[self.deferred])

@@ -14,7 +14,7 @@ from ..runtime.messages import Message, dtype_named
 from ..triton_kernels.fused import replicate
 from ..triton_kernels.fused.product import Product
 from ..triton_kernels.launch import chip_of
-from ..triton_kernels.launch.operands import empty_matrix
+from ..triton_kernels.launch.operands import empty_matrix, is_promoted
 from ..triton_kernels.launch.products import Epilogue, Terms, epilogue_of, multiply
 from ..triton_kernels.transports import packets
 from .declaration import FusedOp, Results, Settings
@@ -66,14 +66,20 @@ class ProductOp(FusedOp):
 
     def work(self) -> Work:
         (m, n), depths = self.shape, tuple(a.shape[1] for a in self.inputs)
-        return super().work()._replace(rows=m, depths=depths, widths=(n,), itemsize=self.inputs[0].itemsize)
+        dtype = self.inputs[0].dtype
+        promoted = any(is_promoted(dtype, each) for each in self._epilogues())
+        return super().work()._replace(rows=m, depths=depths, widths=(n,), itemsize=dtype.itemsize, promoted=promoted)
+
+    def _epilogues(self) -> list[Epilogue]:
+        count = len(self.merged) or 1
+        return [epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, at) for at in range(count)]
 
     def product(self) -> tuple[Terms, Epilogue]:
         """With the merged reductions' terms in one sum."""
         terms = list(zip(self.inputs, self.weights, strict=True))
         if not self.merged:
             return terms, epilogue_of(self.epilogue, self.dtype, self.fast_accumulation)
-        epilogues = [epilogue for _, epilogue in self._parts()]
+        epilogues = self._epilogues()
         addends = [each.addend for each in epilogues if each.addend is not None]
         addend: Any = sum(each.float() for each in addends) if addends[1:] else next(iter(addends), None)
         return terms, max(epilogues, key=lambda each: each.scaled)._replace(addend=addend)
@@ -92,10 +98,8 @@ class ProductOp(FusedOp):
 
     def _parts(self) -> list[tuple[Terms, Epilogue]]:
         terms, empty = list(zip(self.inputs, self.weights, strict=True)), (self.inputs[0][:, :0], self.weights[0][:0])
-        return [
-            (terms[start:stop] or [empty], epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, index))
-            for index, (start, stop) in enumerate(pairwise(accumulate(self.merged, initial=0)))
-        ]
+        sums = [terms[start:stop] or [empty] for start, stop in pairwise(accumulate(self.merged, initial=0))]
+        return list(zip(sums, self._epilogues(), strict=True))
 
     def plainly(self, send: Callable[[torch.Tensor], torch.Tensor], *, apart: bool) -> Results:
         if self.merged and apart:
