@@ -51,7 +51,8 @@ def _vary_the_tokens(profile, codegen):
         assert_equal(compiled(x, w), _program(x, w))
         plain.append(_plain_collectives(partial(compiled, x, w)))
     report = tpbackend.last_report()
-    assert {row.estimate for row in report.rows} == {"chosen for each call, from its sizes"}
+    in_graphs = [row for row in report.rows if "the program calls" not in row.reason]  # earlier tests call functions
+    assert {row.estimate for row in in_graphs} == {"chosen for each call, from its sizes"}
     chosen = {(call.path, call.fallback) for call in report.calls if "by the profile" in call.reason}
     return plain, counters["stats"]["unique_graphs"], chosen
 

@@ -58,10 +58,8 @@ def _experts(tokens, k, widths, in_blocks, options):
     given = (choices, router_weights, weight, dist.group.WORLD)
     hidden, routing = functional.dispatch_matmul(x, *given, **scales, options=options)
     identity = torch.eye(widths[0], device=device()).expand(2, -1, -1).bfloat16()
-    expected = sum(
-        (everyones[rank][0][2][:, None] @ stacks[each])[:, 0] * weights[:, None]
-        for each, weights in zip(choices.T, router_weights.T, strict=True)
-    )
+    by_expert = everyones[rank][0][2] @ stacks
+    expected = (by_expert[choices, torch.arange(tokens)[:, None]] * router_weights[..., None]).sum(1)
     assert_close(functional.matmul_combine(hidden, identity, routing), expected, torch.bfloat16)
 
     (rows, row_scale, exact), _ = operands(rank, len(hidden), k, [], in_blocks)

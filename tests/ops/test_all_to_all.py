@@ -53,7 +53,7 @@ def _check(shape, how, dtype, seed):
     *products, matrix = ops.call(ops.AllToAllMatmul(how, sent[rank], weights, dtype, by_columns, epilogue, keep=True))
     assert torch.equal(matrix, torch.stack([each[rank] for each in sent], axis).view(m, n))
     for product, weight, bias in zip(products, weights, biases, strict=True):
-        assert torch.equal(product, _product(matrix, weight, bias))
+        torch.testing.assert_close(product, _product(matrix, weight, bias), rtol=0, atol=0)
 
     lefts = [numbers(seed + peer, m, other, dtype=dtype) for peer in range(size)]
     weights, bias = [_weight(seed + peer, other, n, groups, dtype) for peer in range(size)], numbers(0, *stack, 1, n)
@@ -68,8 +68,12 @@ def _check(shape, how, dtype, seed):
 
 
 def _check_all(shapes, kernels, path, dtype=torch.bfloat16, repeats=1):
-    how = settings(kernels, path=path)
-    return plain_calls(lambda: [_check(shape, how, dtype, seed) for seed, shape in enumerate(shapes * repeats)])
+    how, cublas = settings(kernels, path=path), torch.backends.cuda.matmul
+    cublas.allow_bf16_reduced_precision_reduction = False  # or it may round the parts of a sum
+    try:
+        return plain_calls(lambda: [_check(shape, how, dtype, seed) for seed, shape in enumerate(shapes * repeats)])
+    finally:
+        cublas.allow_bf16_reduced_precision_reduction = True
 
 
 @pytest.mark.parametrize(("kernels", "path"), [pytest.param(*WAYS[0], marks=pytest.mark.versions), *WAYS[1:]])

@@ -28,6 +28,7 @@ from tpbackend.runtime.agreement import Agreement
 
 E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
 BY_ROW, SQUARE = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
+torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 breaks the graph at it
 
 
 def _spread(scale, shape):

@@ -39,7 +39,7 @@ class Report(Contents):
 def last_report() -> Report:
     """The report on what this process has compiled or loaded from a cache, and on what its fused calls then did.
 
-    It runs nothing and waits for nobody, so one rank may ask alone. `torch.compiler.reset()` empties it.
+    It runs nothing and waits for nobody, so one rank may ask alone. `torch.compiler.reset()` forgets the graphs.
     """
     folding, compilations = Folding(), list(history.compilations())
     for compilation in compilations:
