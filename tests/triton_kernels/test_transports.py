@@ -14,7 +14,7 @@ from tpbackend.triton_kernels.fused import gather, replicate, scatter
 from tpbackend.triton_kernels.fused.product import Product
 from tpbackend.triton_kernels.launch import INTERPRETER, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
-from tpbackend.triton_kernels.transports import cuts, partials, shards
+from tpbackend.triton_kernels.transports import partials, shards
 
 RANKS, RANK, SLOT_BYTES, COUNTERS = 3, 1, 1 << 16, 256
 EPILOGUE = Epilogue(torch.float32)
@@ -113,23 +113,3 @@ def test_every_tile_comes_once_and_all_ranks_rows_progress_together(rig, outer, 
     if inner % block == 0:
         owners = [each * block // inner for each in gathered[: inner // block + segments - 1]]
         assert owners == [RANK] * (inner // block) + [(RANK + step) % segments for step in range(1, segments)]
-
-
-@triton.jit
-def _list_spans(out: tl.tensor, cut: cuts.Cut, size: tl.int32) -> None:
-    for piece in range(cut.pieces):
-        start, length = cuts.span_of(cut, piece, size)
-        is_found = (cuts.piece_at(cut, start) == piece) & (cuts.piece_at(cut, start + length - 1) == piece)
-        tl.store(out + 2 * piece, tl.where(is_found, start, -1))
-        tl.store(out + 2 * piece + 1, length)
-
-
-@pytest.mark.parametrize("size", [16, 1024, 1040, 1280, 4224, 5760, 8192, 8320, 14352])
-def test_rows_are_cut_into_few_pieces_of_about_one_width(size):
-    cut = cuts.cut(size, 1024)
-    interpreter.run(_list_spans, 1, (out := torch.empty(cut.pieces, 2, dtype=torch.int32), cut, size))
-    starts, lengths = out.T.tolist()
-    assert [*starts, size] == list(itertools.accumulate(lengths, initial=0))
-    assert len(starts) == -(-size // 1024)
-    assert not any(start % 128 for start in starts)
-    assert max(lengths) <= min(1024, min(lengths) + 255)

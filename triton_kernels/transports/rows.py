@@ -19,9 +19,8 @@ from ..device.matmul import WHOLE_ROW
 from ..device.state import BLOCK_WORDS, COPIES_CLAIMED
 from ..device.tiles import Groups, Order
 from ..launch import Chip, ceil_div, tuning
-from . import Hooks, Transport, bulk, cuts, shards
+from . import Hooks, Transport, bulk, shards
 from .bulk import Piece
-from .cuts import Cut
 from .shards import PARTS
 
 
@@ -43,7 +42,7 @@ class Params(NamedTuple):
     m: tl.int32  # unless the table of the groups says otherwise
     segments: tl.int32  # in a row
     first_segment: tl.int32
-    cut: Cut  # of a segment
+    per_segment: tl.int32  # pieces
     across: tl.int32  # pieces along a row
     part_shift: tl.int32  # `1 << part_shift` of those make a part
     groups: Groups
@@ -59,15 +58,14 @@ def _locate(warp: Warp, counted: tl.tuple, index: tl.tensor, hooks: tl.constexpr
     strips = tl.maximum(tl.cdiv(m, hooks.lanes), 1)
     strip, across = tiles.swept(tl.maximum(index, 0), strips, params.across, order.lead * height, order.band * height)
     strip = (strip + order.first * height) % strips
-    segment = (params.first_segment + across // params.cut.pieces) % params.segments
-    row = strip * hooks.lanes + ptx.lane()
-    start, length = cuts.span_of(params.cut, across % params.cut.pieces, size)
+    segment = (params.first_segment + across // params.per_segment) % params.segments
+    row, start = strip * hooks.lanes + ptx.lane(), across % params.per_segment * hooks.width
     used = (ptx.lane() < hooks.lanes) & (row < m)
     peer, number = hooks.find(params.source, warp.call.rank, tl.where(used, row, 0), segment)
     source = flags.slot_of(warp, tl.where(used, peer, 0)) + number * size + start
     target = params.matrix + (row.to(tl.int64) * params.segments + segment) * size + start
     part = strip // height * PARTS + (across >> params.part_shift)
-    return Piece(source, target, used, peer != warp.call.rank, length, index, part)
+    return Piece(source, target, used, peer != warp.call.rank, tl.minimum(size - start, hooks.width), index, part)
 
 
 @triton.jit
@@ -109,12 +107,12 @@ def _await_rows(
 ) -> tl.tensor:
     """Bytes count from the first segment on. A group's block may lie across two of those that have counters."""
     m, size, pieces = tiles.counted(params.groups, 1, params.m), params.source.segment, params.across
-    last = byte // size * params.cut.pieces + cuts.piece_at(params.cut, byte % size)
+    last = byte // size * params.per_segment + byte % size // hooks.width
     for block in range(row // hooks.block, tl.cdiv(tl.minimum(end, m), hooks.block)):
         strips = tl.cdiv(tl.minimum(m - block * hooks.block, hooks.block), hooks.lanes)
         pieces = tl.minimum(pieces, shards.await_pieces(warp, params, block, strips, last))
     copies.follow_acquires(hooks.hopper)
-    arrived = pieces // params.cut.pieces * size + cuts.start_of(params.cut, pieces % params.cut.pieces)
+    arrived = pieces // params.per_segment * size + pieces % params.per_segment * hooks.width
     return tl.where(pieces < params.across, arrived, WHOLE_ROW)
 
 
@@ -133,9 +131,9 @@ def in_bulk(
     first_segment: int = 0,
 ) -> Transport:
     block, (lanes, width), m = tuning.block_rows(chip), tuning.row_buffer(chip), len(matrix)
-    segments, cut = source.inner * source.ranks if way is BY_COLUMNS else 1, cuts.cut(source.segment, width)
-    across, sent_bytes = segments * cut.pieces, len(sent) * source.segment
-    sizes = (m, segments, first_segment, cut, across, shards.part_shift(across))
+    segments, per_segment = source.inner * source.ranks if way is BY_COLUMNS else 1, ceil_div(source.segment, width)
+    across, sent_bytes = segments * per_segment, len(sent) * source.segment
+    sizes = (m, segments, first_segment, per_segment, across, shards.part_shift(across))
     params = Params(source, sent.data_ptr(), sent_bytes, matrix.data_ptr(), *sizes, groups, order)
     functions = {"prepare": _stage, "await_rows": _await_rows, "move": _pull, "first": _ROWS, "find": way}
     hooks = Hooks(f"pull{way.__name__}", chip.hopper, block=block, lanes=lanes, width=width, **functions)

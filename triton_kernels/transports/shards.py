@@ -22,9 +22,8 @@ from ..device.state import ARRIVED, BLOCK_WORDS, COPIES_CLAIMED, FIRST_CLAIMED, 
 from ..device.tiles import Order
 from ..launch import Chip, ceil_div, tuning
 from ..launch.steps import Copy, Step, Write
-from . import Hooks, Transport, bulk, cuts
+from . import Hooks, Transport, bulk
 from .bulk import Piece
-from .cuts import Cut
 
 PARTS = tl.constexpr(2 * BLOCK_WORDS.value)  # the most in a row: one for each lane
 _STAGED_VECTORS = tl.constexpr(8)  # that a lane has in flight
@@ -39,7 +38,6 @@ class Params(NamedTuple):
     outer: tl.int32
     inner: tl.int32
     strips: tl.int32  # pieces down a block
-    cut: Cut
     across: tl.int32  # pieces along a row
     part_shift: tl.int32  # `1 << part_shift` of those make a part
     order: Order
@@ -100,13 +98,13 @@ def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -
     lead, band = ((blocks - 1) % order.band + 1) * params.strips, order.band * params.strips
     strip, across = tiles.swept(index, blocks * params.strips, params.across, lead, band)
     block = tiles.block_at(order, order.own + strip // params.strips)
-    row = block * hooks.block + strip % params.strips * hooks.lanes + lane
-    start, size = cuts.span_of(params.cut, across, params.pitch)
+    row, start = block * hooks.block + strip % params.strips * hooks.lanes + lane, across * hooks.width
     segment = row // params.inner
     o, peer = segment // params.ranks, segment % params.ranks
     source = flags.slot_of(warp, peer) + (row + (o - segment) * params.inner).to(tl.int64) * params.pitch + start
     used = (lane < hooks.lanes) & (o < params.outer) & (peer != warp.call.rank)
     target = params.gathered + row.to(tl.int64) * params.pitch + start
+    size = tl.minimum(params.pitch - start, hooks.width)
     return Piece(source, target, used, used, size, index, block * PARTS + (across >> params.part_shift))
 
 
@@ -142,9 +140,9 @@ def _await_parts(
 ) -> tl.tensor:
     order, block, arrived = params.order, row // hooks.block, row * 0 + WHOLE_ROW
     if (block + order.blocks - order.first) % order.blocks >= order.own:
-        pieces = await_pieces(warp, params, block, params.strips, cuts.piece_at(params.cut, byte))
+        pieces = await_pieces(warp, params, block, params.strips, byte // hooks.width)
         if pieces < params.across:
-            arrived = cuts.start_of(params.cut, pieces)
+            arrived = pieces * hooks.width
     copies.follow_acquires(hooks.hopper)
     return arrived
 
@@ -201,8 +199,8 @@ def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Pa
     own = max((rank + 1) * inner // block - first, 0)
     hands = min(outer * ranks - 1, 32) if dealt else 1
     order = Order(blocks, first % blocks, own, hands, blocks - own, hands, (blocks - 1) % band + 1, band, 1)
-    strips, cut = ceil_div(min(shards.m, block), lanes), cuts.cut(pitch, width)
-    return Params(0, 0, pitch, ranks, outer, inner, strips, cut, cut.pieces, part_shift(cut.pieces), order)
+    strips, across = ceil_div(min(shards.m, block), lanes), ceil_div(pitch, width)
+    return Params(0, 0, pitch, ranks, outer, inner, strips, across, part_shift(across), order)
 
 
 def _hooks(chip: Chip, name: str, **hooks: object) -> Hooks:
