@@ -68,10 +68,11 @@ def _beyond_budget(context: Context, extra_bytes: int) -> tg.Refusal | None:
 
 
 def _erase_with_sources(nodes: Iterable[fx.Node], start: fx.Node) -> None:
-    """Erase these unused nodes, and those after `start` that only they need."""
+    """Erase these unused nodes, and those after `start` that only they need, with any unused views of those."""
 
     def sources(node: fx.Node) -> list[fx.Node]:
-        return [each for each in node.all_input_nodes if each > start and tg.may_move(each) and each.target != tg.WAIT]
+        near = [*node.all_input_nodes, *(user for user in node.users if not user.users and tg.viewed(user) is node)]
+        return [each for each in near if each > start and tg.may_move(each) and each.target != tg.WAIT]
 
     tg.erase_unused({each for node in nodes for each in tg.reachable(node, sources)})
 

@@ -69,6 +69,7 @@ def _adapted(folder):
     return compiled.tally, [name for name in compiled.graphs[1] if "all_reduce" in name]
 
 
+@pytest.mark.frameworks
 def test_pefts_adapters_of_one_input_travel_together(ranks, tmp_path):
     pytest.importorskip("peft")
     backward = ["matmul_all_reduce", "matmul_all_reduce_bundle", "matmul_all_reduce_bundle"]

@@ -84,7 +84,7 @@ def pair():
 
 
 IN_THREE_STEPS = {"all_gather_matmul": 6 * 3, "matmul_reduce_scatter": 4 * 3}
-IN_THE_GRAPH = (10, 10 * 3)  # collectives that are fused, and their calls
+IN_THE_GRAPH = (12, 12 * 3)  # collectives that are fused, and their calls
 
 
 def test_trainer_runs_its_async_layers_on_our_operators(pair, tmp_path):

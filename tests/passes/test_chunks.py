@@ -90,7 +90,23 @@ def stacked_with_a_bias(x, w):
     return reduce(torch.stack([F.linear(each, w, bias) for each in (x.sin(), x.cos())], 1))
 
 
-@pytest.mark.parametrize("program", [two_weights, sums_joined, stacked_with_a_bias])
+def written_to_a_buffer(x, w):
+    """As torchtitan's chunked loss collects its gradients."""
+    buffer = torch.zeros_like(x)
+    for start in (2, 0, 4):
+        buffer[:, start : start + 2] = x[:, start : start + 2].sin() @ w
+    return scatter(buffer, 1)
+
+
+def written_over_other_values(x, w):
+    buffer = x.cos()
+    buffer[0], buffer[1] = x[0] @ w, x[1].sin() @ w
+    return reduce(buffer)
+
+
+@pytest.mark.parametrize(
+    "program", [two_weights, sums_joined, stacked_with_a_bias, written_to_a_buffer, written_over_other_values]
+)
 def test_fuses(ranks, program):
     assert ranks(2).run(_run, program) == [(True, 0)] * 2
 
@@ -121,6 +137,26 @@ def joined_and_one_returned(x, w):
     return scatter(torch.cat([first, x.sin() @ w], 1), 1), first
 
 
+def buffer_with_a_gap(x, w):
+    buffer = x.cos()
+    buffer[:, :2], buffer[:, 3:] = x[:, :2] @ w, x[:, 3:] @ w
+    return scatter(buffer, 1)
+
+
+def buffer_written_twice(x, w):
+    buffer = x.cos()
+    buffer[:, :4] = x[:, :4] @ w
+    buffer[:, 2:] = x[:, 2:].sin() @ w
+    return scatter(buffer, 1)
+
+
+def buffer_read_in_between(x, w):
+    buffer = x.cos()
+    buffer[:, :3] = x[:, :3] @ w
+    buffer[:, 3:] = buffer[:, :3].sin() @ w
+    return scatter(buffer, 1)
+
+
 def joined_for_a_maximum(x, w):
     return reduce(torch.cat([x @ w, x.sin() @ w], 1), "max")
 
@@ -130,6 +166,7 @@ def joined_for_a_maximum(x, w):
     [
         *(a_weight_for_each_chunk, a_bias_for_each_chunk, a_chunk_left_out, chunks_that_overlap),
         *(joined_with_a_weight_each, joined_and_one_returned, joined_for_a_maximum),
+        *(buffer_with_a_gap, buffer_written_twice, buffer_read_in_between),
     ],
 )
 def test_look_alike_keeps_its_matmuls(ranks, program):

@@ -24,9 +24,10 @@ from .sums import linear_sources
 
 aten = torch.ops.aten
 T = TypeVar("T")
+_Placed = tuple[Piece, fx.Node]  # a place in a tensor, and the part that is put there
 
-# The gradients of slices and selects, which put a part among zeros: the names of that part, and of its place.
-_AMONG_ZEROS: dict[object, tuple[str, str]] = {
+# These put a part among zeros, or into a copy of their `self`: the names of that part, and of its place.
+_PLACING: dict[object, tuple[str, str]] = {
     aten.slice_backward.default: ("grad_output", "start"),
     aten.select_backward.default: ("grad_output", "index"),
     aten.slice_scatter.default: ("src", "start"),
@@ -215,23 +216,13 @@ def _is_plain_add(node: fx.Node) -> bool:
 
 
 def _as_join(node: fx.Node) -> tuple[Size, list[fx.Node]]:
-    """The parts of a cat, or of a sum of parts among zeros, which is what slicing becomes in backward.
+    """The parts of a cat, of a buffer that they fill, or of their sum among zeros, as slicing becomes in backward.
 
     They follow one another in each of some stretches of its elements, whose number it returns first.
     """
     if node.target in (aten.cat.default, aten.stack.default):
         return product(shape_of(node)[: argument(node, "dim")]), operands(node)
-    pending, placed = [node] if _is_plain_add(node) else [], []
-    while pending:
-        term = pending.pop()
-        if term is not node and not only_reader(term):
-            return 1, []
-        if _is_plain_add(term) or keeps_order(term):
-            pending += term.all_input_nodes if _is_plain_add(term) else operands(term)
-        elif found := _among_zeros(term):
-            placed.append(found)
-        else:
-            return 1, []
+    placed = _added_among_zeros(node) if _is_plain_add(node) else _written_in_turn(node)
     if len(axes := {(shape_of(piece.whole), piece.dim) for piece, _ in placed}) != 1:
         return 1, []
     ((shape, dim),) = axes
@@ -239,13 +230,46 @@ def _as_join(node: fx.Node) -> tuple[Size, list[fx.Node]]:
     return product(shape[:dim]), parts if len(parts) == len(placed) else []
 
 
-def _among_zeros(node: fx.Node) -> tuple[Piece, fx.Node] | None:
-    if node.target not in _AMONG_ZEROS or _dtype(node) not in FLOATS or size_of(argument(node, "step") or 1) != 1:
+def _added_among_zeros(total: fx.Node) -> list[_Placed]:
+    pending, placed = [total], []
+    while pending:
+        term = pending.pop()
+        if term is not total and not only_reader(term):
+            return []
+        if _is_plain_add(term) or keeps_order(term):
+            pending += term.all_input_nodes if _is_plain_add(term) else operands(term)
+        elif (found := _as_placed(term)) and _is_zero(argument(term, "self")):
+            placed.append(found)
+        else:
+            return []
+    return placed
+
+
+def _is_zero(rest: fx.Node | None) -> bool:
+    return rest is None or (rest.target is aten.full.default and argument(rest, "fill_value") == 0)
+
+
+def _written_in_turn(buffer: fx.Node) -> list[_Placed]:
+    """The parts that are assigned to a buffer, if nothing reads it before the last."""
+    placed, state = [], buffer
+    while found := _as_placed(state):
+        placed.append(found)
+        before = argument(state, "self")
+        if before is None or not all(user is state or _is_only_assigned(user) for user in before.users):
+            break
+        state = before
+    return placed
+
+
+def _is_only_assigned(node: fx.Node) -> bool:
+    """Whether it is the left side of `buffer[part] = values`, whose elements nothing reads."""
+    return moves_elements(node) and all(_is_assignment(user) and user.args[1] is not node for user in node.users)
+
+
+def _as_placed(node: fx.Node) -> _Placed | None:
+    if node.target not in _PLACING or _dtype(node) not in FLOATS or size_of(argument(node, "step") or 1) != 1:
         return None
-    rest = argument(node, "self")
-    if rest is not None and not (rest.target is aten.full.default and argument(rest, "fill_value") == 0):
-        return None
-    (part, start), shape = (argument(node, name) for name in _AMONG_ZEROS[node.target]), shape_of(node)
+    (part, start), shape = (argument(node, name) for name in _PLACING[node.target]), shape_of(node)
     dim, start = argument(node, "dim") % len(shape), size_of(start or 0)
     start = normal(start + shape[dim]) if is_negative(start) else start
     size = divide(count_of(part), product((*shape[:dim], *shape[dim + 1 :])))
@@ -268,6 +292,17 @@ def _summands(node: fx.Node) -> list[Matmul]:
             pending += node.all_input_nodes
         elif keeps_order(node) or _is_cast(node):
             pending += operands(node)
+        elif _is_assignment(node):
+            pending.append(argument(node, "src"))
         else:
             return []
     return matmuls
+
+
+def _is_assignment(node: fx.Node) -> bool:
+    """Of a tensor of the same shape, on the same device."""
+    if node.target is not aten.copy.default or not isinstance(source := argument(node, "src"), fx.Node):
+        return False
+    value = source.meta["val"]
+    is_here = isinstance(value, torch.Tensor) and value.device == node.meta["val"].device
+    return is_here and shape_of(source) == shape_of(node)
