@@ -61,6 +61,8 @@ def step(model, x):
     result = model(x)
     local = result.to_local() if isinstance(result, DTensor) else result
     local.square().sum().backward()
+    if x.requires_grad:
+        described(x.grad)  # DTensor may leave its collective unawaited, which later tests would see
     return [result, *[x.grad] * x.requires_grad, *(each.grad for each in model.parameters())]
 
 
