@@ -15,6 +15,7 @@ from ..graph.chains import moves_after, moves_elements, operands, reachable
 from ..graph.collectives import Collective, Kind, as_collective, collectives
 from ..graph.experts import experts_before
 from ..graph.matmuls import MATMULS, beside_matmul
+from ..ops.bundle import MatmulAllReduceBundle
 from ..ops.dispatch import operator_of
 from ..ops.plans import estimate
 from .locations import Location, location_of
@@ -182,7 +183,7 @@ def _role(node: fx.Node, operator: str) -> str:
     if moves_elements(node) or operator == "getitem":
         return "move"
     if op := operator_of(node):
-        return "fused" if op.paths else "other"
+        return "fused" if op.paths or isinstance(op, MatmulAllReduceBundle) else "other"
     return "collective" if as_collective(node) else "attention" if "attention" in operator else "other"
 
 
