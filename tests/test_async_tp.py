@@ -312,6 +312,8 @@ def test_calls_that_only_pytorchs_gpu_kernels_take_reach_them(fake_group):
 
 @pytest.mark.usefixtures("fake_group")
 def test_bad_arguments_and_options_are_named():
+    with pytest.raises(ValueError, match="'codegen' is for the compiler"):
+        tpbackend.replace_async_tp({"codegen": "eager"})
     with pytest.raises(ValueError, match="did you mean 'always'"):
         tpbackend.replace_async_tp({"fuse": "allways"})
     with tpbackend.replace_async_tp():

@@ -16,7 +16,7 @@ from .compat import async_tp
 from .compat.calls import current_phase
 from .compat.tensors import as_kernel
 from .functional.running import run
-from .functional.settings import Frozen, Target, frozen, target_of
+from .functional.settings import Frozen, Target, check_option_names, frozen, target_of
 from .ops import AllGatherMatmul, DeferAllGather, MatmulReduceScatter, pack_scales
 from .ops.async_tp import AsyncTPCall, read_call
 from .pipeline import strictness
@@ -58,6 +58,7 @@ def replace_async_tp(options: Mapping[str, Any] | None = None) -> Replacement:
     """
     strict = Pipeline.configure(options)[0].options.strict
     handle = Replacement(tuple(each for each in frozen(options) if each[0] != "strict"), strict)
+    check_option_names(handle.options)
     with _lock:
         if not _active:
             _kernels.enter_context(async_tp.overridden(_kernel))

@@ -1,5 +1,6 @@
 """Expert layers against one process that has all the experts."""
 
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu, silu
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.support.groups import plain_calls
 from tests.support.ranks import Ranks, device
@@ -213,6 +214,38 @@ def test_rows_that_are_not_in_use_add_nothing_to_a_gradient(ranks):
     ranks(3).run(_with_a_parameter_in_between)
 
 
+def _looking_for_nans():
+    with mock.patch.object(torch.Tensor, "new_empty", _poisoned), torch.autograd.set_detect_anomaly(True):
+        check(Case(), max_tokens=12)
+
+
+def test_anomaly_detection_finds_nothing_in_rows_that_are_not_in_use(ranks):
+    ranks(3).run(_looking_for_nans)
+
+
+def _changing_the_routers_weights(x, choices, weights, gate_up, down, **how):
+    hidden, routing = functional.dispatch_matmul(x, choices, sent := weights * 1, gate_up, dist.group.WORLD, **how)
+    sent *= 2.5
+    return functional.matmul_combine(gated(hidden), down, routing)
+
+
+def test_change_of_the_routers_weights_after_the_dispatch_has_no_effect(ranks):
+    assert ranks(3).run(_fused, [Case()], _changing_the_routers_weights, "auto") == [0] * 3
+
+
+def _training_one_operand_each():
+    expected, (own, *stacks), rank = check(Case())[1:], drawn(Case()), dist.get_rank()
+    x, choices, weights, grad = own[rank]
+    operands = [x, weights, *(each.split(2)[rank] for each in stacks)]
+    trained = operands[rank + 1].requires_grad_()
+    y = whole_layer(x, choices, *operands[1:], options={"timeout_s": 20})
+    assert_close(torch.autograd.grad(y, trained, grad)[0], expected[rank + 1].double(), torch.float32)
+
+
+def test_ranks_may_differ_in_what_they_train(ranks):
+    ranks(3).run(_training_one_operand_each)
+
+
 def _compiled(backend, layer):
     torch.compiler.reset()
     compiled = torch.compile(layer, backend=backend, fullgraph=True)
@@ -231,12 +264,15 @@ def test_layer_compiles_to_one_graph_with_changing_token_counts(ranks, backend, 
     assert ranks(2).run(_compiled, backend, layer) == [0, 0]
 
 
-def _checkpointed():
-    return _fused([Case()], lambda *given, **how: checkpoint(two_operators, *given, use_reentrant=False, **how), "auto")
+def _checkpointed(names):
+    saved = [getattr(torch.ops.tpbackend, name).default for name in names]
+    policy = {"context_fn": partial(create_selective_checkpoint_contexts, saved)} if saved else {}
+    return _fused([Case()], partial(checkpoint, two_operators, use_reentrant=False, **policy), "auto")
 
 
-def test_layer_can_be_checkpointed(ranks):
-    assert ranks(3).run(_checkpointed) == [0] * 3
+@pytest.mark.parametrize("saved", [(), ("route", "dispatch_matmul", "matmul_combine")], ids=["whole", "selectively"])
+def test_layer_can_be_checkpointed(ranks, saved):
+    assert ranks(3).run(_checkpointed, saved) == [0] * 3
 
 
 def _refusals():

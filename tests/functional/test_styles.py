@@ -176,6 +176,25 @@ def test_weight_of_a_subclass_keeps_its_own_matmul(fake_group):
     assert not fused.called
 
 
+def _tied_to_other_layouts():
+    x = seeded(0, 2, 6, 6)
+    with own_group() as group:
+        mesh = DeviceMesh.from_group(group.group, "cpu", mesh_dim_names=(f"group {group.name}",))
+        for layer, name, placement in [(0, "weight", Replicate()), (2, "weight", Shard(0)), (0, "bias", Replicate())]:
+            results = []
+            for styles in (ours, theirs):
+                model = parallelized(mlp, mesh, styles, plan_of({}, {}))
+                whole = getattr(model[layer], name).full_tensor().detach()
+                setattr(model[layer], name, nn.Parameter(distribute_tensor(whole, mesh, [placement])))
+                gradients = step(model, x)
+                results.append([each.full_tensor() if isinstance(each, DTensor) else each + 0 for each in gradients])
+            assert_equal(*results)
+
+
+def test_parameters_in_other_layouts_give_what_pytorchs_styles_do(ranks):
+    ranks(3).run(_tied_to_other_layouts)
+
+
 def test_layers_share_one_compiled_graph(fake_group):
     mesh, graphs = init_device_mesh("cpu", (3,)), []
 

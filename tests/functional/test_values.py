@@ -230,6 +230,25 @@ def test_checkpointing_repeats_the_calls_that_it_does_not_save(ranks, backend):
     ranks(3).run(_checkpointed, backend)
 
 
+def _saving_a_biased_sum(function):
+    operators = torch.ops.tpbackend
+    saved = [operators.matmul_reduce_scatter.default, operators.matmul_all_reduce.default]
+    how = {"use_reentrant": False, "context_fn": functools.partial(create_selective_checkpoint_contexts, saved)}
+    leaves = [seeded(dist.get_rank(), *shape).requires_grad_() for shape in ((6, 4), (4, 5), (5,))]
+    with own_group() as collectives:
+
+        def block(x, weight, bias):
+            return function(x, weight, collectives.group, bias=bias).sin().sum()
+
+        losses = checkpoint(block, *leaves, **how), block(*leaves)
+        assert_equal(*(torch.autograd.grad(loss, leaves) for loss in losses))
+
+
+@pytest.mark.parametrize("function", [matmul_reduce_scatter, matmul_all_reduce])
+def test_sum_that_a_checkpoint_saves_gets_its_bias_once(ranks, function):
+    ranks(3).run(_saving_a_biased_sum, function)
+
+
 def _compiled(backend, cases, dynamic=False):
     with own_group() as collectives:
         function = torch.compile(cases[0].function(collectives.group), backend=backend, fullgraph=True, dynamic=dynamic)

@@ -55,7 +55,9 @@ def dispatch_matmul(
     name, given = name_of_group(group), frozen(options)
     scaling = (x_scale, weight_scale, out_dtype)
     products, ends, tables = _dispatch(x, choices, router_weights, weight, scaling, max_tokens, capacity, name, given)
-    routing = Routing(ends, tuple(tables), router_weights, products[0].shape[0], name, given)
+    # The router's weights have been sent, so a later change of them must not reach their gradient.
+    sent = router_weights.clone() if router_weights.requires_grad else router_weights.detach()
+    routing = Routing(ends, tuple(tables), sent, products[0].shape[0], name, given)
     return products[0] if isinstance(weight, Tensor) else products, routing
 
 
@@ -166,5 +168,5 @@ def _swiglu_experts(
     if down.shape[0] != local:
         raise ValueError(f"down has {down.shape[0]} experts, and gate_up has {local}")
     layer = routed.route(target_of(group, options), operands, choices, router_weights, max_tokens, capacity)
-    hidden = routed.gated(layer, operands)
+    hidden = routed.gated(layer, operands, (down, router_weights))
     return routed.combined(layer, operands._replace(x=hidden, weights=[down]), router_weights, False)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.calls import dispatch_modes
 from ..compat.tensors import as_kernel
 from ..ops import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter, pack_scales
 from ..ops.dispatch import register
@@ -119,7 +120,10 @@ def reduced_product(target: Target, phase: str, operands: Operands, dim: int | N
     else:
         leading = _leading(shape, dim, shape[dim] // target.common.ranks)
         total, _ = _scatter(target, phase, (*leading, width), dim, *product)
-    return total.add_(biases[0]) if biases and biases[0] is not None else total
+    if not biases or biases[0] is None:
+        return total
+    # Selective checkpointing may have kept the sum, and cannot see a change that is made below autograd.
+    return (total + biases[0]).to(total.dtype) if dispatch_modes() else total.add_(biases[0])
 
 
 class GatheredProducts(torch.autograd.Function):

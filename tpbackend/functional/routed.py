@@ -14,12 +14,18 @@ from torch import Tensor
 from ..compat.calls import needs_derivative
 from ..compat.tensors import as_kernel
 from ..ops import DispatchMatmul, MatmulCombine, MatmulReduceScatter, Route, expert_rows, pack_scales
+from ..ops.dispatch import register
 from ..ops.experts import has_local_kernels
 from ..runtime.faults import PeerError
+from ..triton_kernels.local.rows import clear_unused
 from .operands import Operands, check_tensor, checked
 from .products import Gradients, Saved
 from .running import as_backward, run
 from .settings import Target
+
+# Now, since a policy of selective checkpointing names them before their first call.
+for kind in (Route, DispatchMatmul, MatmulCombine):
+    register(kind)
 
 
 class Layer(NamedTuple):
@@ -160,10 +166,13 @@ def dispatched(layer: Layer, operands: Operands, cleared: bool) -> list[Tensor]:
     return _dispatch(layer, "inference", operands, False, cleared)
 
 
-def gated(layer: Layer, operands: Operands) -> Tensor:
-    """The SwiGLU of the dispatched products. Unless a backward needs those, they are never stored."""
-    if needs_derivative((operands.x, *(weights := operands.weights))):
-        return _SwiGLU.apply(layer, *dispatched(layer, operands, False))
+def gated(layer: Layer, operands: Operands, later: Sequence[Tensor]) -> Tensor:
+    """The SwiGLU of the dispatched products. Unless a backward needs those, they are never stored.
+
+    A rank that trains only the call's `later` operands still joins its peers in the dispatch's backward.
+    """
+    if needs_derivative(tensors := (operands.x, *(weights := operands.weights), *later)):
+        return _SwiGLU.apply(layer, *_Dispatched.apply((layer, operands, False), *tensors))
     halves = weights if weights[1:] else list(weights[0].chunk(2, 2))
     return _dispatch(layer, "inference", operands._replace(weights=halves), False, False, True)[0]
 
@@ -177,9 +186,12 @@ def combined(layer: Layer, operands: Operands, router_weights: Tensor, cleared: 
 
 
 class _Dispatched(torch.autograd.Function):
+    """The tensors are `x`, the weights, and any others for whose sake the backward must run."""
+
     @staticmethod
-    def forward(ctx: Any, how: tuple[Layer, Operands, bool], x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        (layer, operands, cleared), keep = how, any(ctx.needs_input_grad[2:])
+    def forward(ctx: Any, how: tuple[Layer, Operands, bool], x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        layer, operands, cleared = how
+        keep = any(ctx.needs_input_grad[2 : 2 + len(weights := operands.weights)])
         results = _dispatch(layer, "forward", operands, keep, cleared)
         layer.save(ctx, results.pop() if keep else None, *weights)
         ctx.shape = tuple(x.shape)
@@ -191,11 +203,11 @@ class _Dispatched(torch.autograd.Function):
         (x_grad,) = layer.call(
             MatmulCombine, "backward", [each.mT for each in weights], weights[0].dtype, [], list(grads)
         )
-        wanted = zip(grads, weights, ctx.needs_input_grad[2:], strict=True)
+        wanted = zip(grads, weights, ctx.needs_input_grad[2:], strict=False)
         weight_grads = [
             layer.weight_gradient(rows, grad, weight) if needed else None for grad, weight, needed in wanted
         ]
-        return None, x_grad.view(ctx.shape), *weight_grads
+        return None, x_grad.view(ctx.shape), *weight_grads, *[None] * (len(ctx.needs_input_grad) - 2 - len(weights))
 
 
 class _Combined(torch.autograd.Function):
@@ -215,10 +227,15 @@ class _Combined(torch.autograd.Function):
         unweighted, *grad_rows = _dispatch(layer, "backward", operands, trains, False)
         sources, row_weights, *_ = layer.tables
         x_grad, weighted, dots = expert_rows.weigh(
-            unweighted, x, row_weights, sources, layer.ends, cleared, layer.triton
+            unweighted, x, row_weights, sources, layer.ends, cleared or _looks_for_nans(), layer.triton
         )
         router_grad = _own_share(layer.target, dots)[: math.prod(shape)].view(shape).to(dtype)
         return None, x_grad, layer.weight_gradient(weighted, *grad_rows, weight) if trains else None, router_grad
+
+
+def _looks_for_nans() -> bool:
+    """Anomaly detection reads the rows that are not in use too."""
+    return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
 
 
 def _own_share(target: Target, values: Tensor) -> Tensor:
@@ -238,4 +255,5 @@ class _SwiGLU(torch.autograd.Function):
 
     @as_backward
     def backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
-        return None, *expert_rows.swiglu_backward(grad, list(saved[1:]), saved[0], ctx.triton)
+        grads = expert_rows.swiglu_backward(grad, list(saved[1:]), saved[0], ctx.triton)
+        return None, *([clear_unused(each, saved[0], None) for each in grads] if _looks_for_nans() else grads)

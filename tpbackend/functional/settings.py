@@ -81,17 +81,21 @@ def target_of(name: str, options: Frozen) -> Target:
         settings = _known[group][name, options]
     except (KeyError, TypeError):  # Dynamo may have made a number symbolic, and so unhashable
         options = tuple((key, guard_scalar(x) if isinstance(x, _SYMBOLIC) else x) for key, x in options)
-        settings = _known.setdefault(group, {})[name, options] = _read(group, name, dict(options))
+        settings = _known.setdefault(group, {})[name, options] = _read(group, name, options)
     return Target(group, settings, direct_calls.users_line(2))
 
 
-def _read(group: dist.ProcessGroup, name: str, given: dict[str, Any]) -> Settings:
-    for key in given:
+def check_option_names(options: Frozen) -> None:
+    for key, _ in options:
         if key in NAMES and key not in _OPTIONS:
             raise ValueError(f"option {key!r} is for the compiler; a function takes {', '.join(_OPTIONS)}")
         if key not in _OPTIONS:
             raise unknown("option", key, _OPTIONS)
-    options, _ = parse(given, plugins.switches(plugins.discover()), inductor.option_names())
+
+
+def _read(group: dist.ProcessGroup, name: str, given: Frozen) -> Settings:
+    check_option_names(given)
+    options, _ = parse(dict(given), plugins.switches(plugins.discover()), inductor.option_names())
     if obstacles.has_peers_to_meet(group):
         shown = {each: getattr(options, each) for each in ("passes", "fuse", "kernels", "workspace_mib")}
         shown["profile"] = options.profile and f"rates {zlib.crc32(options.profile.encode()):08x}"

@@ -39,7 +39,7 @@ def _sharded_dim(placement: Placement, x: Tensor) -> int | None:
 
 def _placement(x: Tensor, assumed: Layouts, mesh: DeviceMesh) -> Placement | None:
     if not isinstance(x, DTensor):
-        return assumed[0]
+        return assumed[0] if assumed else None
     return x.placements[0] if x.device_mesh == mesh else None
 
 
@@ -70,14 +70,17 @@ def _replace_forward(style: Any, module: Any, mesh: DeviceMesh, fused: Callable[
     """`fused` takes the module, its input and its local weight. It returns None for a layout that it leaves."""
     layouts = (style.input_layouts, style.desired_input_layouts)
     outputs, prepare = (style.output_layouts, style.use_local_output), style._prepare_input_fn
-    uneven = isinstance(style, RowwiseParallel) and module.weight.shape[1] % mesh.size() != 0
+    by_rows = isinstance(style, RowwiseParallel)
+    uneven = by_rows and module.weight.shape[1] % mesh.size() != 0
+    sharded = (Shard(1), Replicate()) if by_rows else (Shard(0), Shard(0))  # the weight, and the bias
 
     def forward(self: nn.Linear, input: Tensor) -> Tensor:
-        weight = _UnevenColumns.apply(self.weight) if uneven else local_part(self.weight)
-        # A subclass, such as a quantised weight, has its own matmul. It may arrive after the style.
-        is_subclass = hasattr(weight, "__tensor_flatten__")
-        if not is_subclass and (result := fused(self, input, weight)) is not None:
-            return result
+        # After the style, a parameter may be tied to one in another layout, or become a subclass with its own matmul.
+        whole, bias = self.weight, self.bias
+        if _placement(whole, (), mesh) == sharded[0] and (bias is None or _placement(bias, (), mesh) == sharded[1]):
+            weight = _UnevenColumns.apply(whole) if uneven else local_part(whole)
+            if not hasattr(weight, "__tensor_flatten__") and (result := fused(self, input, weight)) is not None:
+                return result
         output: Any = nn.Linear.forward(self, prepare(*layouts, self, (input,), mesh))
         return _finished(*outputs, self, output, mesh)
 
