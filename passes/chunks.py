@@ -113,5 +113,7 @@ def _joined_product(joined: proofs.JoinedProducts) -> fx.Node:
         shapes = [(chunks.outer, length, chunks.first.shape[1]) for length in chunks.lengths]
         lefts = [tg.reshape(at, matmul.left, shape) for matmul, shape in zip(chunks.matmuls, shapes, strict=True)]
         products.append(_multiply(at, tg.emit(at, aten.cat.default, lefts, 1), chunks))
+    if products[1:]:  # the program may widen them before it adds them
+        products = [tg.cast(at, product, torch.float32) for product in products]
     total = functools.reduce(functools.partial(tg.emit, at, aten.add.Tensor), products)
     return tg.laid_out_like(at, tg.reshape(at, tg.cast(at, total, at.meta["val"].dtype), tg.shape_of(at)), at)

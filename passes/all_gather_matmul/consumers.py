@@ -88,5 +88,6 @@ def replace_matmul(use: proofs.Use, product: fx.Node) -> None:
     if matmul.alpha != 1 and use.matrix.form != "G @ W":
         product = tg.emit(at, aten.mul.Tensor, product, matmul.alpha)
     if matmul.addend is not None and use.bias is None:
-        product = tg.emit(at, aten.add.Tensor, product, matmul.addend, alpha=matmul.beta)
+        total = tg.emit(at, aten.add.Tensor, product, matmul.addend, alpha=matmul.beta)
+        product = tg.cast(at, total, at.meta["val"].dtype)  # a float8 matmul's bias has a dtype of its own
     tg.replace(at, tg.laid_out_like(at, product, at))

@@ -182,6 +182,7 @@ LEFT = {
     "no unfused matmul comes directly before or after it": lambda x, w: all_to_all(x),
     "does not come directly from a matmul": lambda x, w: all_to_all((x @ w).relu()),
     "not the matmul's whole result": lambda x, w: all_to_all((x @ w)[:, :3]),
+    "the matmul's whole result": lambda x, w: all_to_all((x @ w * 2.0)[:, :3]),
     "does more than regroup the chunks": lambda x, w: _rank_order_reversed(all_to_all(x)) @ w,
     "does not read each element that arrives once": lambda x, w: all_to_all(x)[:2] @ w,
     "is not ready when the all-to-all starts": lambda x, w: (y := all_to_all(x[0])) @ y.sin().T,

@@ -325,3 +325,22 @@ def test_what_the_kernels_lack_is_refused(ranks, program, cause):
     for outcome, reason in ranks(2).run(_refused, program):
         assert outcome != "fused"
         assert cause in reason
+
+
+def no_depth(x, w, s):
+    return reduce(torch._scaled_mm(x[:, :0], w[:, :0].T, s[:, :0], s[:1, :0].T, out_dtype=BF16))
+
+
+def bias_of_another_dtype(x, w, s):
+    return torch._scaled_mm(w, gather_float8(x).T, s[:1, :1], s[:1, 1:], s.flatten(), out_dtype=BF16)
+
+
+def _at_the_edge(program):
+    x, w = randn(8, 32).to(E4M3), randn(16, 32).to(E4M3)
+    with _kernels_for_blocks():
+        return check(lambda scales: program(x, w, scales), randn(8, 2).abs()).outcomes
+
+
+@pytest.mark.parametrize(("program", "fused"), [(no_depth, False), (bias_of_another_dtype, True)])
+def test_unusual_operands_give_eagers_result(ranks, program, fused):
+    assert [outcomes == ["fused"] for outcomes in ranks(2).run(_at_the_edge, program)] == [fused] * 2

@@ -1,5 +1,7 @@
 """A matmul that the program computes in chunks of its rows, as a loss does to save memory."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -171,3 +173,49 @@ def joined_for_a_maximum(x, w):
 )
 def test_look_alike_keeps_its_matmuls(ranks, program):
     assert ranks(2).run(_run, program) == [(False, 2)] * 2
+
+
+def _widened_sums(factors, dtype):
+    """Each product fits float16, and the sum of the first two does not."""
+
+    def program(x, *weights):
+        sums = [functools.reduce(torch.add, [(chunk @ w).float() for w in weights]) for chunk in x.chunk(2)]
+        whole = torch.cat([each.to(dtype) for each in sums])
+        return reduce(whole), whole if dtype == torch.float32 else x
+
+    x, weights = torch.full((8, 4), 100.0).half(), [torch.full((4, 6), factor).half() for factor in factors]
+    return check(program, x, *weights).outcomes
+
+
+@pytest.mark.parametrize(
+    ("factors", "dtype"), [((100.0, 110.0), torch.float32), ((100.0, 110.0, -160.0), torch.float16)]
+)
+def test_joined_products_are_added_as_widely_as_the_program_adds_them(ranks, factors, dtype):
+    assert ranks(2).run(_widened_sums, factors, dtype) == [["fused"]] * 2
+
+
+def _reduced_apart():
+    def program(x, w):
+        zeros = torch.full((8, 6), 0.0)
+        return reduce(zeros.slice_scatter(x[:4] @ w, 0, 0, 4)) + reduce(zeros.slice_scatter(x[4:] @ w, 0, 4, 8))
+
+    x, w = randn(8, 4), randn(4, 6)
+    assert_equal((program if dist.get_rank() else compile_program(program))(x, w), program(x, w))
+
+
+def test_chunks_with_a_reduction_each_pair_with_a_rank_in_eager(ranks):
+    ranks(2).run(_reduced_apart, timeout=60)
+
+
+def an_empty_chunk(x, w):
+    return [torch.bmm(chunk, w.expand(2, 8, 8)) for chunk in gather(x, 1).split([5, 7, 0], 1)]
+
+
+def an_empty_weight(x, w):
+    empty = w[:, :0]
+    return [chunk @ empty for chunk in gather(x).chunk(2)]
+
+
+@pytest.mark.parametrize("program", [an_empty_chunk, an_empty_weight])
+def test_empty_products_equal_eagers(ranks, program):
+    ranks(2).run(_run, program)

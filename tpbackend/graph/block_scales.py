@@ -20,7 +20,7 @@ _FIX_KIND = "scale one operand by 1x128 blocks and the other by 128x128, with fi
 
 
 def _count(size: Size) -> int | None:
-    return -(-size // BLOCK) if isinstance(size, int) else None
+    return -(-size // BLOCK) if isinstance(size, int) and size else None
 
 
 def as_block_scaled(node: fx.Node) -> Matmul | Refusal | None:

@@ -84,7 +84,7 @@ def _is_aligned(node: fx.Node, itemsize: int) -> bool:
 
 def laid_out_like(before: fx.Node, node: fx.Node, model: fx.Node, *, copy: bool = False) -> fx.Node:
     """`node` with the strides of the dense tensor `model`, which the views that follow rely on."""
-    if not copy and merged(layout_of(node)) == merged(layout_of(model)):
+    if count_of(model) == 0 or (not copy and merged(layout_of(node)) == merged(layout_of(model))):
         return node
     order = _order(layout_of(model))
     dense = emit(before, aten.clone.default, _permute(before, node, order), memory_format=torch.contiguous_format)

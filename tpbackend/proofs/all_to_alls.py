@@ -16,7 +16,7 @@ from ..graph.all_to_alls import contiguous
 from ..graph.chains import follow_all, moves_after, needed_since
 from ..graph.collectives import Collective
 from ..graph.index_map import Axis, Factor, IndexMap, is_contiguous, is_dense, length
-from ..graph.matmuls import Matmul, as_matmul, is_fused, matmuls_after, matmuls_before
+from ..graph.matmuls import MATMULS, Matmul, as_matmul, is_fused, matmuls_after
 from ..graph.placement import Placement, may_precede
 from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, blame, describe, refuse_unsupported
 from ..graph.sizes import Size, can_emit_sizes, count_of, divide, product, shape_of
@@ -24,7 +24,7 @@ from ..graph.views import rearrange
 from .epilogues import Extra
 from .gathers import Consumers, Matrix, Use, break_in_chain, holds_rank
 from .scatters import deal
-from .sums import NOT_WHOLE, UNKNOWN_SIZES, Partial, prove_partial
+from .sums import NOT_WHOLE, UNKNOWN_SIZES, Partial, linear_sources, prove_partial
 
 _FIX_SPLITS = "if its chunks have a bound, pad each to that, give no splits, and drop the padding afterwards"
 _FIX_ORDER = "keep the chunks whole and in rank order up to the matmul, and rearrange on its other side"
@@ -86,7 +86,7 @@ def prove_all_to_all(exchange: Collective, alignment: int = 1) -> SentProduct | 
     # A batched matmul that the operator cannot take may still be an addend of one that it can.
     if isinstance(simpler := _prove_sent(exchange, alignment, grouped=False), SentProduct):
         return simpler
-    follows_matmul = bool(matmuls_before(exchange.inputs[0], summed=True))
+    follows_matmul = any(node.target in MATMULS for node in linear_sources(exchange.inputs[0]))
     if not matmuls_after(exchange.node):
         return before if follows_matmul else _no_matmul(exchange, before)
     after = refuse_unsupported(exchange) or _prove_received(exchange, alignment)

@@ -19,6 +19,7 @@ from ..graph.index_map import is_dense
 from ..graph.matmuls import FLOATS, MATMULS, Matmul, as_matmul, matmuls_after
 from ..graph.refusals import Refusal, mutation_between, refuse_unsupported
 from ..graph.sizes import Size, can_emit_sizes, count_of, divide, is_negative, normal, product, shape_of, size_of
+from ..graph.wire import merged_sum
 from .gathers import follow_gather, prove_use
 from .sums import linear_sources
 
@@ -123,7 +124,8 @@ def prove_split_rows(gather: Collective) -> SplitRows | Refusal | None:
 
 def prove_joined_products(collective: Collective) -> JoinedProducts | None:
     """None unless the collective's input comes from chunks whose products nothing else reads."""
-    for node in reversed(linear_sources(collective.inputs[0])):
+    merges = merged_sum(collective)  # they must stay, since a peer may run those reductions apart
+    for node in reversed([node for node in linear_sources(collective.inputs[0]) if node not in merges]):
         outer, parts = _as_join(node)
         sums = [_summands(part) for part in parts]
         if len({len(each) for each in sums}) != 1 or not sums[0] or _dtype(node) not in FLOATS or not is_dense(node):
