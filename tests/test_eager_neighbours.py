@@ -55,8 +55,9 @@ def _embedded(local, codegen):
         for trained, length in [(False, 4), (True, 4), (True, 6)][: 3 if local and codegen == "eager" else 2]:
             embedding.requires_grad_(trained)
             tokens = torch.randint(8, (length,))
-            pending = embedding(tokens)
-            assert isinstance(pending if local else pending.to_local(), AsyncCollectiveTensor)
+            pending = embedding(tokens) if local else embedding(tokens).to_local()
+            assert isinstance(pending, AsyncCollectiveTensor)
+            pending.wait()
             expected = _step(model, model, tokens)
             assert_equal(_step(model, lambda tokens: compiled(embedding(tokens)), tokens), expected)
     return set(made.outcomes)
