@@ -27,20 +27,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+_pools = {}
+
+
+def pytest_runtest_teardown():
+    for (_, device), pool in _pools.items():
+        if device == "cpu":
+            pool.pause()
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(3).run(function, *arguments)` calls a module's function on each of three real ranks."""
     from tests.support.ranks import Ranks
 
-    pools = {}
-
     def pool(size, device="cpu"):
-        if (size, device) not in pools or pools[size, device].closed:
-            pools[size, device] = Ranks(size, device)
-        return pools[size, device]
+        if (size, device) not in _pools or _pools[size, device].closed:
+            _pools[size, device] = Ranks(size, device)
+        return _pools[size, device]
 
     yield pool
-    for each in pools.values():
+    for each in _pools.values():
         each.close()
 
 

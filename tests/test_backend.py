@@ -1,7 +1,6 @@
 """How the backend sits on top of Inductor."""
 
 import re
-import subprocess
 import sys
 
 import pytest
@@ -126,16 +125,6 @@ def test_rename_in_dynamos_internals_costs_only_the_reports_graph_breaks(monkeyp
     monkeypatch.setitem(sys.modules, "tpbackend.report.breaks", None)  # as if its imports failed
     assert check(lambda x, w: gather(x) @ w, randn(2, 4), randn(4, 4)).outcomes == ["fused"]
     assert [row.outcome for row in tpbackend.last_report().rows] == ["fused"]
-
-
-@pytest.mark.slow
-def test_backend_loads_nothing_of_explain():
-    program = "import sys, tpbackend.backend; print(*(name for name in sys.modules if name.startswith('tpbackend')))"
-    loaded = {
-        name.rpartition(".")[2] for name in subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    }
-    assert "runner" in loaded
-    assert loaded.isdisjoint({"explain", "dry_run", "undoing", "breaks", "other_backend", "dynamo"})
 
 
 @pytest.mark.versions

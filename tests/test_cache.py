@@ -16,8 +16,6 @@ from tests.support.programs import gather, randn
 from tests.support.ranks import Ranks
 from tpbackend.pipeline.plugins import source_digest
 
-pytestmark = pytest.mark.versions
-
 
 def _compile(folder, options, plugins=None):
     """Whether the cache served the graphs, their decisions, and a number that they computed."""
@@ -42,6 +40,7 @@ def _in_new_process(*jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_hit_keeps_its_decisions_and_a_changed_option_misses(tmp_path):
     changes = [{"kernels": "triton"}, {"timeout_s": 5}, {"strict": True}, {"fuse": "always"}, {"verify": True}]
     assert _in_new_process((str(tmp_path), {})) == [(False, ["fused"], 4)]

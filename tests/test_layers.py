@@ -125,3 +125,13 @@ def test_importing_the_package_does_not_import_torch():
 def test_bare_name_is_refused(folder):
     run = subprocess.run([sys.executable, "-c", f"import {folder}"], cwd=ROOT, capture_output=True, text=True)
     assert f"import this folder as 'tpbackend.{folder}'" in run.stderr
+
+
+@pytest.mark.slow
+def test_backend_loads_nothing_of_explain():
+    program = "import sys, tpbackend.backend; print(*(name for name in sys.modules if name.startswith('tpbackend')))"
+    loaded = {
+        name.rpartition(".")[2] for name in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    }
+    assert "runner" in loaded
+    assert loaded.isdisjoint({"explain", "dry_run", "undoing", "breaks", "other_backend", "dynamo"})

@@ -111,7 +111,7 @@ def _changing_token_counts(batch, codegen):
     ("batch", "where"),
     [
         pytest.param(1, "cpu", marks=slow),
-        pytest.param(2, "cpu", marks=pytest.mark.slow),
+        pytest.param(2, "cpu", marks=slow),
         *(pytest.param(batch, "cuda", marks=gpu) for batch in (1, 2)),
     ],
 )

@@ -75,7 +75,7 @@ def _symbolic_on_one_rank(options):
     "options",
     [
         pytest.param({}, id="eager"),
-        pytest.param({"codegen": "inductor"}, id="inductor", marks=[pytest.mark.slow, pytest.mark.versions]),
+        pytest.param({"codegen": "inductor"}, id="inductor", marks=pytest.mark.slow),
         pytest.param({"codegen": "inductor", "cpp_wrapper": True}, id="cpp_wrapper", marks=pytest.mark.slow),
     ],
 )

@@ -157,10 +157,12 @@ def _after_an_embedding(backend, whole):
         compare(group, make, plan, tokens, [GATHER, SCATTER] * 4, None, compile_blocks)
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize(
     ("backend", "whole"),
-    [("aot_eager", False), ("aot_eager", True), pytest.param("tpbackend", False, marks=pytest.mark.slow)],
+    [
+        *(pytest.param("aot_eager", whole, marks=pytest.mark.versions) for whole in (False, True)),
+        pytest.param("tpbackend", False, marks=pytest.mark.slow),
+    ],
 )
 def test_vocabulary_parallel_embedding_in_eager_may_feed_compiled_blocks(ranks, backend, whole):
     ranks(3).run(_after_an_embedding, backend, whole)

@@ -258,10 +258,15 @@ def _compiled(backend, cases, dynamic=False):
 
 
 SLOW = pytest.mark.slow
-BACKENDS = ["eager", "aot_eager", pytest.param("inductor", marks=SLOW), pytest.param("tpbackend", marks=SLOW)]
+VERSIONS = pytest.mark.versions
+BACKENDS = [
+    "eager",
+    pytest.param("aot_eager", marks=VERSIONS),
+    pytest.param("inductor", marks=SLOW),
+    pytest.param("tpbackend", marks=SLOW),
+]
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_one_graph_serves_all_lengths_under_any_backend(ranks, backend):
     ranks(2).run(_compiled, backend, [Mlp(rows=(2, 3)), Mlp(rows=(5, 7))], True)

@@ -14,8 +14,6 @@ from tpbackend.graph.index_map import Factor, IndexMap
 from tpbackend.graph.sizes import shape_of
 from tpbackend.graph.views import rearrange
 
-pytestmark = pytest.mark.versions
-
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=4).map(tuple)
 
 
@@ -111,6 +109,7 @@ def test_split_and_cat_move_the_rank_between_the_batch_and_the_sequence():
     assert columns == (Factor(7, 1),)
 
 
+@pytest.mark.versions
 def test_symbolic_map_holds_for_other_sizes_and_adds_no_guard():
     def chain(x):
         return torch.cat(x.split(x.shape[1], 0), 1).flatten(0, 1).T

@@ -123,7 +123,7 @@ def _run(cases, shapes, kernels):
     return [name for name in calls_of(run) if "c10d" in name]
 
 
-@pytest.mark.parametrize("kernels", ["aten", pytest.param("triton", marks=pytest.mark.versions)])
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
 def test_every_kind_of_epilogue(ranks, kernels):
     assert ranks(2).run(_run, CASES, [SMALL], kernels) == [[], []]
 

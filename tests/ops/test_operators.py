@@ -114,13 +114,14 @@ def test_any_group_size(ranks, size, kernels):
     )
 
 
-@pytest.mark.parametrize("kernels", ["aten", "triton", ENGINE])
 @pytest.mark.parametrize(
-    "dtype",
+    ("dtype", "kernels"),
     [
-        pytest.param(torch.bfloat16, marks=pytest.mark.versions),
-        pytest.param(torch.float16, marks=pytest.mark.slow),
-        pytest.param(torch.float32, marks=pytest.mark.slow),
+        *((dtype, "aten") for dtype in (torch.bfloat16, torch.float16, torch.float32)),
+        pytest.param(torch.bfloat16, "triton", marks=pytest.mark.versions),
+        (torch.bfloat16, ENGINE),
+        *(pytest.param(dtype, "triton", marks=pytest.mark.slow) for dtype in (torch.float16, torch.float32)),
+        *(pytest.param(dtype, ENGINE, marks=pytest.mark.exhaustive) for dtype in (torch.float16, torch.float32)),
     ],
 )
 def test_ragged_and_unaligned_shapes(ranks, dtype, kernels):

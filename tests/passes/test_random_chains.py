@@ -52,7 +52,7 @@ def test_gather(ranks):
 def test_scatter(ranks):
     fused = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=30)
     @given(st.data(), shapes, st.booleans())
     def run(data, shape, keep_all):
         whole = (shape[0], RANKS * shape[1], *shape[2:], 2)

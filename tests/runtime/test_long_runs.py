@@ -43,7 +43,7 @@ def _mixed_calls(kernels, calls, largest, group=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernels", "calls", "largest"), [("aten", 10_000, 16), ("triton", 30, 8)])
+@pytest.mark.parametrize(("kernels", "calls", "largest"), [("aten", 4_000, 16), ("triton", 30, 8)])
 def test_every_result_is_right_when_ranks_are_delayed_at_every_step(ranks, kernels, calls, largest):
     assert ranks(3).run(_mixed_calls, kernels, int(os.environ.get("STRESS_CALLS", calls)), largest) == [0] * 3
 

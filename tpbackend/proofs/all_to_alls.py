@@ -16,7 +16,7 @@ from ..graph.all_to_alls import contiguous
 from ..graph.chains import follow_all, moves_after, needed_since
 from ..graph.collectives import Collective
 from ..graph.index_map import Axis, Factor, IndexMap, is_contiguous, is_dense, length
-from ..graph.matmuls import MATMULS, Matmul, as_matmul, is_fused, matmuls_after
+from ..graph.matmuls import MATMULS, Matmul, as_matmul, is_fused, matmuls_after, matmuls_before
 from ..graph.placement import Placement, may_precede
 from ..graph.refusals import FIX_SIZES, FIX_TAKEN, Refusal, blame, describe, refuse_unsupported
 from ..graph.sizes import Size, can_emit_sizes, count_of, divide, product, shape_of
@@ -86,7 +86,9 @@ def prove_all_to_all(exchange: Collective, alignment: int = 1) -> SentProduct | 
     # A batched matmul that the operator cannot take may still be an addend of one that it can.
     if isinstance(simpler := _prove_sent(exchange, alignment, grouped=False), SentProduct):
         return simpler
-    follows_matmul = any(node.target in MATMULS for node in linear_sources(exchange.inputs[0]))
+    follows_matmul = bool(matmuls_before(source := exchange.inputs[0], summed=True))
+    if not before.nodes:  # which would name the arithmetic in between, so any that there is could have joined
+        follows_matmul |= any(node.target in MATMULS for node in linear_sources(source))
     if not matmuls_after(exchange.node):
         return before if follows_matmul else _no_matmul(exchange, before)
     after = refuse_unsupported(exchange) or _prove_received(exchange, alignment)
