@@ -41,6 +41,7 @@ def _plain_calls(function, options):
     steps = [inputs() for _ in range(4)]
     expected = [function(*each) for each in steps]
     for step, each in enumerate(steps):
+        dist.barrier()  # if rank 1 ran ahead after its step in eager, the next one could be plain too
         with torch.profiler.profile() as profile:
             actual = (function if (step, dist.get_rank()) == (2, 1) else compiled)(*each)
         torch.testing.assert_close(actual, expected[step])
