@@ -14,17 +14,12 @@ from torch import Tensor
 from ..compat.calls import dispatch_modes
 from ..compat.tensors import as_kernel
 from ..ops import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter, pack_scales
-from ..ops.dispatch import register
 from .operands import Operands
 from .running import as_backward, run
 from .settings import Target
 
 Saved = tuple[Any, ...]
 Gradients = tuple[Tensor | None, ...]
-
-# Now, since a policy of selective checkpointing names them before their first call.
-for kind in (AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter):
-    register(kind)
 
 
 def _matrix(tensor: Tensor) -> Tensor:

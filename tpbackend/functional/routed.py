@@ -14,7 +14,6 @@ from torch import Tensor
 from ..compat.calls import needs_derivative
 from ..compat.tensors import as_kernel
 from ..ops import DispatchMatmul, MatmulCombine, MatmulReduceScatter, Route, expert_rows, pack_scales
-from ..ops.dispatch import register
 from ..ops.experts import has_local_kernels
 from ..runtime.faults import PeerError
 from ..triton_kernels.local.rows import clear_unused
@@ -22,10 +21,6 @@ from .operands import Operands, check_tensor, checked
 from .products import Gradients, Saved
 from .running import as_backward, run
 from .settings import Target
-
-# Now, since a policy of selective checkpointing names them before their first call.
-for kind in (Route, DispatchMatmul, MatmulCombine):
-    register(kind)
 
 
 class Layer(NamedTuple):

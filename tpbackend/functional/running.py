@@ -7,14 +7,19 @@ import torch
 
 from ..compat.calls import dispatch_modes, never_compiled
 from ..compat.tensors import as_kernel
+from ..ops import AllGatherMatmul, DispatchMatmul, MatmulAllReduce, MatmulCombine, MatmulReduceScatter, Route
 from ..ops.declaration import FusedOp, Results
-from ..ops.dispatch import call, described, dispatch
+from ..ops.dispatch import call, described, dispatch, register
 from ..pipeline import direct_calls
 from .settings import Target
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+# Now, since a policy of selective checkpointing names them before their first call.
+for kind in (AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter, Route, DispatchMatmul, MatmulCombine):
+    register(kind)
 
 
 def opaque(function: F) -> F:

@@ -73,6 +73,11 @@ def needed_since(start: fx.Node, inputs: Iterable[fx.Node]) -> list[fx.Node]:
     return sorted({node for nodes in found for node in nodes if node >= start})
 
 
+def moves_before(end: fx.Node) -> list[fx.Node]:
+    """`end`, and the nodes whose elements it holds, in graph order."""
+    return reachable(end, lambda node: operands(node) if moves_elements(node) else [])
+
+
 def moves_after(start: fx.Node, *, any_dtype: bool = False) -> list[fx.Node]:
     """`start`, and the nodes that only move its elements, in graph order.
 

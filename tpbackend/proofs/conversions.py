@@ -15,7 +15,7 @@ from torch import fx
 
 from ..compat.fx import CASTS, argument, tags_of
 from ..graph.block_scales import BLOCK
-from ..graph.chains import before_views, follow_all, keeps_order, moves_after, moves_elements, operands, reachable
+from ..graph.chains import before_views, follow_all, keeps_order, moves_after, moves_before, operands, reachable
 from ..graph.collectives import Collective
 from ..graph.index_map import Axis, Factor, IndexMap, is_dense, merged
 from ..graph.matmuls import FLOAT8S, MATMULS, factors_of
@@ -49,9 +49,8 @@ class Step(NamedTuple):
 class Conversion:
     gather: Collective
     targets: list[fx.Node]  # the last casts: q, k and v may each have their own
-    steps: dict[
-        fx.Node, Step
-    ]  # the targets and all that they and their matmuls' scales are computed from, in graph order
+    # The targets, and all that they and their matmuls' scales are computed from, in graph order.
+    steps: dict[fx.Node, Step]
     entry: fx.Node
     rows: Axis | None  # the order of the entry's rows, among those of the gather's result
     width: Size  # of a row: the shard's last dimension, or a block of that
@@ -69,8 +68,7 @@ def _scales_of(targets: list[fx.Node]) -> set[fx.Node]:
     """The scales of the matmuls that read the targets, and the nodes whose elements they hold."""
     matmuls = {user for target in targets for node in moves_after(target) for user in node.users}
     scales = [{*each.all_input_nodes} - {*factors_of(each)} for each in matmuls if each.target in MATMULS]
-    moved = (reachable(x, lambda node: operands(node) if moves_elements(node) else []) for xs in scales for x in xs)
-    return {node for nodes in moved for node in nodes}
+    return {node for each in scales for scale in each for node in moves_before(scale)}
 
 
 def _prove(gather: Collective, width: Size) -> Conversion | None:

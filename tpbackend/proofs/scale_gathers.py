@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..graph.chains import follow_all, keeps_order, moves_after, moves_elements, needed_since, operands, reachable
+from ..graph.chains import follow_all, keeps_order, moves_after, moves_before, moves_elements, needed_since, operands
 from ..graph.collectives import Collective, Kind, as_collective
 from ..graph.index_map import IndexMap
 from ..graph.padding import as_unpadded
@@ -35,7 +35,7 @@ def prove_scale_gather(consumers: Consumers, own: Collection[fx.Node] = ()) -> S
     rows, uses, placement = consumers.gather, consumers.uses, consumers.placement
     if not all(use.matmul.scales for use in uses):
         return None
-    gather = as_collective(reachable(uses[0].row_scale, lambda node: operands(node) if moves_elements(node) else [])[0])
+    gather = as_collective(moves_before(uses[0].row_scale)[0])
     if not gather or (gather.kind, gather.group) != (Kind.ALL_GATHER, rows.group) or refuse_unsupported(gather):
         return None
     if gather == rows or (own and gather.node not in own) or gather.node.meta["val"].dtype != torch.float32:
