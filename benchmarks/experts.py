@@ -100,6 +100,12 @@ class _Layer:
         remote = sum(self.sent) + sum(self.received) - self.sent[self.rig.rank] - self.received[self.rig.rank]
         return transfer(self.rig, remote * self.x[0].nbytes * (1 + self.shape.backward))
 
+    def repeated_bytes(self) -> int:
+        """Of the peers' tokens that have chosen several of this rank's experts."""
+        tokens = self.sources // self.shape.top_k
+        remote = tokens[tokens // len(self.x) != self.rig.rank]
+        return (len(remote) - len(remote.unique())) * self.x[0].nbytes * (1 + self.shape.backward)
+
     def _in_turn(self, a: Tensor, weight: Tensor) -> Tensor:
         out = a.new_empty(len(a), weight.shape[2], dtype=torch.float32)
         return multiply_in_turn([(a, weight)], Epilogue(torch.float32), self.ends.tolist(), out)
@@ -135,4 +141,4 @@ def problem(rig: Rig, shape: Shape) -> Problem:
         "matmul": layer.matmuls(),
         "transfer": layer.transfer(),
     }
-    return Problem(runs, lambda: layer.results(exact=True), lambda: layer.results(exact=False))
+    return Problem(runs, lambda: layer.results(exact=True), lambda: layer.results(exact=False), layer.repeated_bytes())

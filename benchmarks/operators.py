@@ -28,6 +28,7 @@ class Problem:
     runs: dict[str, Run]  # tpbackend, async-TP, no fusion, and the floor's two parts: matmul and transfer
     expected: Run  # tpbackend's results, in float32
     actual: Run | None = None  # what to check, if not all results
+    repeated_bytes: int = 0  # of the transfer, which need not cross the link again
 
     def check(self) -> None:
         self.runs["tpbackend"]()  # makes the workspace

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from . import all_reduce, block_scales, experts, operators, results, running, shapes, timing, ulysses
+from .milestones import milestones
 from .rigs import LOOPBACKS, Loopback, Real, Rig
 from .shapes import SUITES, Shape
 
@@ -39,12 +40,11 @@ def _measure(rig: Rig, shape: Shape, arguments: argparse.Namespace) -> results.R
                 contest.runs[name]()
             row["moved_bytes"][name] = rig.moved_bytes
         # Packets are not counted.
-        if row["moved_bytes"]["tpbackend"] < 0.99 * row["moved_bytes"]["transfer"] and (
-            shape.experts or not rig.has_packets
-        ):
+        least = row["moved_bytes"]["transfer"] - contest.repeated_bytes
+        if row["moved_bytes"]["tpbackend"] < 0.99 * least and (shape.experts or not rig.has_packets):
             raise AssertionError(f"fewer bytes crossed the link than the floor's: {row['moved_bytes']}")
     if arguments.profile:
-        row["timeline_us"] = timing.timeline(contest.runs["tpbackend"])
+        row["timeline_us"] = f"{timing.timeline(contest.runs['tpbackend'])}; {milestones(contest.runs['tpbackend'])}"
     contest.check()
     return row
 
@@ -87,7 +87,7 @@ def main() -> None:
     add_shape_arguments(parser)
     parser.add_argument("--held", type=int, default=0, metavar="SMS", help="also time with SMs held by another kernel")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender; default: 15")
-    parser.add_argument("--profile", action="store_true", help="show when each of our kernels starts and ends")
+    parser.add_argument("--profile", action="store_true", help="show when our kernels, their copies and tiles run")
     parser.add_argument("--functional", action="store_true", help="also time the calls of tpbackend.functional")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 0 <= arguments.held <= 64 or (arguments.held and arguments.rig == "scale"):

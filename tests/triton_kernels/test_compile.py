@@ -228,7 +228,7 @@ def test_block_scales_compile_within_shared_memory():
 
 @pytest.mark.versions
 def test_kernels_of_an_expert_layer_compile_and_move_whole_vectors():
-    sizes, ints, rows = routing.Sizes(8, 128, 4096), torch.empty(8, 16, dtype=torch.int32), _matrix(8, BF16)
+    sizes, ints, rows = routing.Sizes(8, 128, 4096, 8), torch.empty(8, 16, dtype=torch.int32), _matrix(8, BF16)
     placing = routing.placing(ints, routing.empty_tables(sizes, 8, ints), 0, sizes, 128)
     for launch in (*routing.numbering(ints.long(), rows, ints, sizes), placing):
         launch.compile(90)

@@ -25,7 +25,7 @@ from .settings import Target
 
 class Layer(NamedTuple):
     target: Target
-    tables: tuple[Tensor, ...]  # `Route`'s sources, row weights, places and blocks
+    tables: tuple[Tensor, ...]  # `Route`'s sources, row weights, places, blocks and first rows
     ends: Tensor
     max_tokens: int
     top_k: int
@@ -37,18 +37,16 @@ class Layer(NamedTuple):
 
     def call(self, kind: Any, phase: str, weights: list[Tensor], dtype: torch.dtype, *rest: Any) -> list[Tensor]:
         """The plain path works on all `capacity` rows, so the cost model has nothing to weigh."""
-        (sources, _, places, blocks), settings = self.tables, self.target.settings(kind)._replace(path="overlapped")
+        (sources, _, *others), settings = self.tables, self.target.settings(kind)._replace(path="overlapped")
         sizes = (self.max_tokens, self.top_k, self.capacity)
-        return run(
-            kind(settings, [sources, places, blocks, self.ends], *sizes, weights, dtype, *rest), self.target, phase
-        )
+        return run(kind(settings, [sources, *others, self.ends], *sizes, weights, dtype, *rest), self.target, phase)
 
     def save(self, ctx: Any, *tensors: Tensor | None) -> None:
         ctx.save_for_backward(self.ends, *self.tables, *tensors)
         ctx.layer = self._replace(tables=(), ends=None)  # type: ignore[arg-type]
 
     def restore(self, saved: Saved) -> tuple["Layer", Saved]:
-        return self._replace(ends=saved[0], tables=saved[1:5]), saved[5:]
+        return self._replace(ends=saved[0], tables=saved[1:6]), saved[6:]
 
     def weight_gradient(self, inputs: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
         """In the weight's layout, so that it is accumulated with no copy."""

@@ -56,7 +56,8 @@ class Route(FusedOp):
 
     @property
     def sizes(self) -> routing.Sizes:
-        return routing.Sizes(self.settings.ranks, self.experts, self.max_tokens * self.choices.shape[1])
+        top_k = self.choices.shape[1]
+        return routing.Sizes(self.settings.ranks, self.experts, self.max_tokens * top_k, top_k)
 
     def fake(self) -> Results:
         return list(routing.empty_tables(self.sizes, self.choices.numel(), self.choices))
@@ -86,7 +87,7 @@ class _Routed(FusedOp):
     paths = (Path.SERIAL, Path.OVERLAPPED)
     replayable = True
 
-    tables: Sequence[Tensor]  # `Route`'s sources, places and blocks, and the ends of the experts' rows
+    tables: Sequence[Tensor]  # `Route`'s sources, places, blocks and first rows, and the ends of the experts' rows
     max_tokens: int
     top_k: int
     capacity: int
@@ -100,7 +101,7 @@ class _Routed(FusedOp):
 
     @property
     def ends(self) -> Tensor:
-        return self.tables[3]
+        return self.tables[4]
 
     @property
     def ragged(self) -> Ragged:
@@ -197,7 +198,8 @@ class DispatchMatmul(_Routed):
             )
             return self._results(self._picked(everyones))
         weights = self.weights if transfer.path is Path.OVERLAPPED else []
-        given = (self.layer, tokens, self.tables[0], self.ragged, weights, self._epilogues(), self.scales, self.gated)
+        rows_of_tokens = (self.tables[0], self.tables[3])
+        given = (self.layer, tokens, *rows_of_tokens, self.ragged, weights, self._epilogues(), self.scales, self.gated)
         return self._results(*transfer.launch(self.layer.to_dispatch(), experts.dispatch_matmul, *given))
 
 

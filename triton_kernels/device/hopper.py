@@ -125,18 +125,9 @@ def zeros(rows: tl.constexpr, columns: tl.constexpr, depth: tl.constexpr) -> tl.
 
 
 @triton.jit
-def multiply(a: Memory, b: Memory, total: tl.tensor, promoted: tl.constexpr) -> tl.tensor:
-    """Start to add `a @ b`, and wait for the step before. `promoted` sums leave the short accumulator at each step."""
-    if promoted:
-        return total + cores.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False)
-    else:
-        return cores.warpgroup_mma_wait(1, (cores.warpgroup_mma(a, b, total, is_async=True),))
-
-
-@triton.jit
-def multiply_scaled(a: Memory, b: Memory, total: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """A promoted step, with a factor for each row of its product."""
-    return total + cores.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False) * factors[:, None]
+def multiply(a: Memory, b: Memory, total: tl.tensor, adds: tl.constexpr) -> tl.tensor:
+    """Start to add `a @ b` to `total`, or to put it in its place, and wait for the step before."""
+    return cores.warpgroup_mma_wait(1, (cores.warpgroup_mma(a, b, total, use_acc=adds, is_async=True),))
 
 
 @triton.jit

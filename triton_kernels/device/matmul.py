@@ -45,7 +45,7 @@ class Config:
     right_transposed: bool  # the right operands are described as their transposes
     result_transposed: bool
     promoted: bool
-    grouped: bool  # the right operands are stacks of matrices, and the results are described as windows of rows
+    grouped: bool  # the right operands are stacks of matrices, and the others are described as windows of rows
     block_scaled: bool
     gated: bool  # a tile has the same columns of two weights, and the one result is their SwiGLU
 
@@ -73,6 +73,17 @@ class _Ring(NamedTuple):
     noted: Memory  # the warp that publishes knows which
     buffers: tl.tensor
     notes: tl.tensor  # 32 bytes on the tile that starts in each stage, then on the one that is stored
+
+
+class _Cursor(NamedTuple):
+    """Where the warps that multiply are."""
+
+    stage: tl.tensor  # which is filled
+    parity: tl.tensor
+    used: tl.tensor  # the stage before, which they have yet to free, or -1
+    note_parity: tl.tensor
+    last_block: tl.tensor  # of the tile before, which they have yet to hand over, or -1
+    last_tile: tl.tensor
 
 
 class _Job(NamedTuple):
@@ -111,16 +122,23 @@ def _next_stage(stage: tl.tensor, parity: tl.tensor, config: tl.constexpr) -> tu
 
 
 @triton.jit
+def _window(row: tl.tensor, end: tl.tensor, height: tl.constexpr, column: tl.tensor) -> tl.tuple:
+    """A block's place in the window that ends with its group, so that TMA leaves out the next group's rows."""
+    count = tl.minimum(end - row, height)
+    return row + count, height - count, column
+
+
+@triton.jit
 def _load_step(
     job: _Job,
     stage: tl.tensor,
-    group: tl.tensor,
-    row: tl.tensor,
+    rows: tl.tuple,
     column: tl.tensor,
     step: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     ring = job.ring
+    group, row, end = rows
     hopper.expect(ring.filled, stage, (1 + config.panels) * config.m * config.k * config.left.primitive_bitwidth // 8)
     a, _, depth = _pick(job.lefts, step, job.sizes)
     if config.contracts_rows:
@@ -128,7 +146,10 @@ def _load_step(
         hopper.load(a, (depth * config.k, row), memory, ring.filled, stage)
     else:
         memory = hopper.block(ring.lefts, stage, config.m, config.k, config.left)
-        hopper.load(a, (row, depth * config.k), memory, ring.filled, stage)
+        if config.grouped:
+            hopper.load(a, _window(row, end, config.m, depth * config.k), memory, ring.filled, stage)
+        else:
+            hopper.load(a, (row, depth * config.k), memory, ring.filled, stage)
     panels: tl.constexpr = config.panels
     for index in tl.static_range(panels):
         panel = column * config.panels + index
@@ -171,7 +192,7 @@ def _load(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
         if config.grouped:
             group, row, end = tiles.rows_of(job.groups, block, config.m)
         else:
-            group, row, end = 0, block * config.m, (block + 1) * config.m
+            group, row, end = 0, block * config.m, tl.minimum((block + 1) * config.m, job.groups.rows)
         if not config.contracts_rows:
             arrived = 0
         for index in range(start, stop):
@@ -197,7 +218,7 @@ def _load(job: _Job, config: tl.constexpr, hooks: tl.constexpr) -> None:
                 copies.write_words(ring.notes + 32 * stage, (block, column, stop - start, share))
                 if config.grouped or config.block_scaled:
                     copies.write_words(ring.notes + 32 * stage + 16, (group, row, end, start))
-            _load_step(job, stage, group, row, column, step, config)
+            _load_step(job, stage, (group, row, end), column, step, config)
             stage, parity = _next_stage(stage, parity, config)
         item = flags.claim(warp, TILES_CLAIMED)
         hopper.wait(ring.emptied, stage, parity)
@@ -274,9 +295,8 @@ def _store(
         else:
             hopper.stage(memory, chunk)
             place = (row, start)
-        if config.grouped:  # the window that ends with the group, so that TMA leaves out the next one's rows
-            count = tl.minimum(tl.maximum(end - row, 0), height)
-            place = (row + count, height - count, start)  # type: ignore[assignment]
+        if config.grouped:
+            place = _window(row, end, height, start)
         hopper.store(c, place, memory)
         if len(results.kept) > 0:
             hopper.store(results.kept[0], place, memory)
@@ -293,38 +313,104 @@ def _hand_over(ring: _Ring, block: tl.tensor, tile: tl.tensor, parity: tl.tensor
 
 
 @triton.jit
+def _advance(ring: _Ring, cursor: _Cursor, hands_over: tl.tensor, config: tl.constexpr, hooks: tl.constexpr) -> _Cursor:
+    """Free the stage before this one, and wait for the next."""
+    stage, parity, used, note_parity, last_block, last_tile = cursor
+    hopper.await_reads(0)
+    hopper.arrive(ring.emptied, tl.maximum(used, 0), used >= 0)
+    if hooks.publish is not None:  # noqa: SIM102
+        if hands_over & (last_block >= 0):
+            note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
+    following, parity = _next_stage(stage, parity, config)
+    hopper.wait(ring.filled, following, parity)
+    return _Cursor(following, parity, stage, note_parity, last_block, last_tile)
+
+
+@triton.jit
+def _summed(sums: tl.tuple) -> tl.tensor:
+    """`sums` has what the tensor cores hold. If it is promoted, the earlier steps' total follows, and any factors."""
+    total = hopper.await_products(sums[0])
+    if len(sums) > 2:
+        total *= sums[2][:, None]
+    if len(sums) > 1:
+        total += sums[1]
+    return total
+
+
+@triton.jit
 def _run_steps(
     ring: _Ring,
     span: tl.tuple,
-    total: tl.tensor,
-    cursor: tl.tuple,
-    last: tl.tuple,
+    sums: tl.tuple,
+    cursor: _Cursor,
     scaled: tl.tuple,
     half: tl.constexpr,
     config: tl.constexpr,
     hooks: tl.constexpr,
-) -> tuple[tl.tensor, tl.tuple]:
-    """`span` is the first step, the end, and all the tile's steps. `scaled` has block scales, and the tile's start."""
+) -> tuple[tl.tuple, _Cursor]:
+    """`span` is the first step, the end, and all the tile's steps. `scaled` has block scales, and the tile's start.
+
+    Only a promotion comes between two steps. All else happens while the tensor cores have work.
+    """
     first, stop, steps = span
-    stage, parity, used, note_parity = cursor
     for index in range(first, stop):
-        if config.block_scaled:  # before the wait, or the shuffles come between the matrix instructions
-            factors = epilogue.factors(scaled[0], (scaled[1] + index) * config.k)
-        hopper.wait(ring.filled, stage, parity)
-        a, b = _operands(ring, stage, half, config)
-        if config.block_scaled:
-            total = hopper.multiply_scaled(a, b, total, factors)
+        a, b = _operands(ring, cursor.stage, half, config)
+        if config.promoted:
+            total = _summed(sums)
+            started = (hopper.multiply(a, b, sums[0], False), total)
         else:
-            total = hopper.multiply(a, b, total, config.promoted)
-        hopper.await_reads(0)
-        hopper.arrive(ring.emptied, tl.maximum(used, 0), used >= 0)
-        if hooks.publish is not None:  # noqa: SIM102
-            # The last tile's stores complete while the tensor cores have work.
-            if (index == tl.minimum(2, steps - 1)) & (last[0] >= 0):
-                note_parity = _hand_over(ring, last[0], last[1], note_parity, config)
-        used = stage
-        stage, parity = _next_stage(stage, parity, config)
-    return total, (stage, parity, used, note_parity)
+            started = (hopper.multiply(a, b, sums[0], True),)  # type: ignore[assignment]
+        if config.block_scaled:
+            started += (epilogue.factors(scaled[0], (scaled[1] + index) * config.k),)  # type: ignore[assignment]
+        sums, cursor = started, _advance(ring, cursor, index == tl.minimum(2, steps - 1), config, hooks)
+    return sums, cursor
+
+
+@triton.jit
+def _compute(
+    job: _Job,
+    results: _Results,
+    tile: tl.tuple,
+    cursor: _Cursor,
+    half: tl.constexpr,
+    config: tl.constexpr,
+    hooks: tl.constexpr,
+) -> _Cursor:
+    """Multiply half a tile, and store it through the empty stage that follows its steps."""
+    ring = job.ring
+    group, row, end, column, start, steps, share = tile
+    places = _places(job, results, group, row, column, config)
+    zeros = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
+    if config.block_scaled:
+        _, which, panel = _pick(results.products, column, job.sizes)
+        depth = job.sizes.steps * config.k
+        found = epilogue.find_scales(results.extras, group, row, panel * config.m, depth, which, zeros)
+        following = epilogue.four_scales(found, start * config.k)
+        sums = (zeros, zeros, hopper.indices(zeros, 0) * 0.0)
+        for first in range(0, steps, 4):  # a load takes longer than a step, so it has four to arrive in
+            scales, following = following, epilogue.four_scales(found, (start + first + 4) * config.k)
+            span = (first, tl.minimum(first + 4, steps), steps)
+            sums, cursor = _run_steps(ring, span, sums, cursor, (scales, start), half, config, hooks)
+    elif config.promoted:
+        sums, cursor = _run_steps(ring, (0, steps, steps), (zeros, zeros), cursor, (), half, config, hooks)
+    else:
+        sums, cursor = _run_steps(ring, (0, steps, steps), (zeros,), cursor, (), half, config, hooks)
+    panels = epilogue.cut(_summed(sums), config.m)
+    hopper.arrive(ring.emptied, cursor.used)
+    if config.gated:  # rounded first, to give the bits that a kernel of its own would
+        gate, up = ptx.round_to(panels[0], config.result), ptx.round_to(panels[1], config.result)
+        panels = (epilogue.swiglu(gate.to(tl.float32), up.to(tl.float32)),)
+    if len(results.scratch) == 0:
+        _store(job, results, cursor.stage, panels, row, end, places, half, config)
+    else:
+        is_whole = share < 0
+        if share >= 0:
+            counters = (job.call.state + SHARES_DONE).to(tl.pointer_type(tl.int32))
+            scratch, shares = results.scratch[0], job.sizes.shares
+            panels, is_whole = epilogue.join_shares(panels, scratch, counters, share, shares, half)
+        if is_whole:
+            _store(job, results, cursor.stage, panels, row, end, places, half, config)
+    return cursor
 
 
 @triton.jit
@@ -333,53 +419,31 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
     if hooks.prepare is not None:
         hooks.prepare(flags.begin(job.call), job.params, hooks)
     hopper.arrive(ring.prepared, 0)
-    stage, parity, used, last_block, last_tile, note_parity = 0, 0, -1, -1, 0, 1
-    hopper.wait(ring.filled, stage, parity)
+    hopper.wait(ring.filled, 0, 0)
     block, column, steps, share = copies.read_words(ring.notes)
+    zero = block * 0
+    cursor = _Cursor(zero, zero, zero - 1, zero + 1, zero - 1, zero)
     while steps > 0:
         if config.grouped or config.block_scaled:
-            group, row, end, start = copies.read_words(ring.notes + 32 * stage + 16)
+            group, row, end, start = copies.read_words(ring.notes + 32 * cursor.stage + 16)
         else:
-            group, row, end = 0, block * config.m, 0
+            group, row, end, start = 0, block * config.m, job.groups.rows, 0
         row += half * (config.m // 2)
-        places = _places(job, results, group, row, column, config)
-        total = hopper.zeros(config.m // 2, config.panels * config.m, config.k)
-        cursor, last = (stage, parity, used, note_parity), (last_block, last_tile)
-        if config.block_scaled:
-            _, which, panel = _pick(results.products, column, job.sizes)
-            depth = job.sizes.steps * config.k
-            found = epilogue.find_scales(results.extras, group, row, panel * config.m, depth, which, total)
-            following = epilogue.four_scales(found, start * config.k)
-            for first in range(0, steps, 4):  # a load takes longer than a step, so it has four to arrive in
-                scales, following = following, epilogue.four_scales(found, (start + first + 4) * config.k)
-                span = (first, tl.minimum(first + 4, steps), steps)
-                total, cursor = _run_steps(ring, span, total, cursor, last, (scales, start), half, config, hooks)
-        else:
-            total, cursor = _run_steps(ring, (0, steps, steps), total, cursor, last, (), half, config, hooks)
-        stage, parity, used, note_parity = cursor
-        panels = epilogue.cut(hopper.await_products(total), config.m)
-        hopper.arrive(ring.emptied, used)
-        if config.gated:  # rounded first, to give the bits that a kernel of its own would
-            gate, up = ptx.round_to(panels[0], config.result), ptx.round_to(panels[1], config.result)
-            panels = (epilogue.swiglu(gate.to(tl.float32), up.to(tl.float32)),)
-        hopper.wait(ring.filled, stage, parity)
-        if len(results.scratch) == 0:
-            _store(job, results, stage, panels, row, end, places, half, config)
-        else:
-            is_whole = share < 0
-            if share >= 0:
-                counters = (job.call.state + SHARES_DONE).to(tl.pointer_type(tl.int32))
-                scratch, shares = results.scratch[0], job.sizes.shares
-                panels, is_whole = epilogue.join_shares(panels, scratch, counters, share, shares, half)
-            if is_whole:
-                _store(job, results, stage, panels, row, end, places, half, config)
-        used, last_block, last_tile = stage, block, share + job.sizes.whole
-        stage, parity = _next_stage(stage, parity, config)
+        if half == 0 or row < end:
+            tile = (group, row, end, column, start, steps, share)
+            cursor = _compute(job, results, tile, cursor, half, config, hooks)
+        else:  # the other half has all of a short block's rows, and the tensor cores to itself
+            for index in range(steps):
+                cursor = _advance(ring, cursor, index == 0, config, hooks)
+            hopper.arrive(ring.emptied, cursor.used)
+        stage, parity = _next_stage(cursor.stage, cursor.parity, config)
+        cursor = _Cursor(stage, parity, cursor.stage, cursor.note_parity, block, share + job.sizes.whole)
         hopper.wait(ring.filled, stage, parity)
         block, column, steps, share = copies.read_words(ring.notes + 32 * stage)
     if hooks.publish is not None:
-        if last_block >= 0:
-            note_parity = _hand_over(ring, last_block, last_tile, note_parity, config)
+        note_parity = cursor.note_parity
+        if cursor.last_block >= 0:
+            note_parity = _hand_over(ring, cursor.last_block, cursor.last_tile, note_parity, config)
         _hand_over(ring, -1, 0, note_parity, config)
     hopper.await_reads(0)  # shared memory goes with the program
 

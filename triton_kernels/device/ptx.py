@@ -239,6 +239,12 @@ def await_counts(counters: tl.tensor, counts: tl.tensor, last: tl.tensor, scope:
 
 
 @triton.jit
+def read_count(counters: tl.tensor) -> tl.tensor:
+    """Each lane's 32-bit counter. Warps of this kernel raise them, as for `await_counts`."""
+    return asm("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l,~{memory}", (counters,))
+
+
+@triton.jit
 def await_either(counters: tl.tensor, counts: tl.tensor, waits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For each half of the warp: how many of its lanes, from the first on, find their counts in their counters.
 

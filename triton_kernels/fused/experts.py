@@ -45,6 +45,7 @@ def dispatch_matmul(
     layer: Layer,
     tokens: torch.Tensor,
     sources: torch.Tensor,
+    first_rows: torch.Tensor,
     ragged: Ragged,
     weights: arrivals.Weights,
     epilogues: Sequence[Epilogue],
@@ -54,7 +55,8 @@ def dispatch_matmul(
     """The rows of this rank's experts, and their products with as many of the first weights as a kernel takes."""
     matrix, sent = tokens.new_empty(layer.capacity, layer.width), operands.packed(tokens)
     left, epilogues = scaled_rows.unpacked(matrix, scales, epilogues)
-    source = rows.Source(layer.ranks, layer.max_tokens, layer.top_k, layer.row_bytes, sources.data_ptr())
+    tables = (sources.data_ptr(), first_rows.data_ptr())
+    source = rows.Source(layer.ranks, layer.max_tokens, layer.top_k, layer.row_bytes, *tables)
     given = (source, sent, matrix, weights, epilogues, ragged, layer.width - left.shape[1], gated)
     steps, products = arrivals.plan(chip_of(tokens.device), call, rows.ROUTED, *given)
     run_call(call, steps)

@@ -84,15 +84,16 @@ class Matmul(NamedTuple):
         chunk = tile.k * weight.itemsize // result.itemsize
         left_block = (tile.k, tile.m) if self.contracts_rows else (tile.m, tile.k)
         result_block = (chunk, tile.m // 2) if self.result_transposed else (tile.m // 2, chunk)
-        lefts = [describe(each, *left_block) for each in self.lefts]
+        describe_rows = describe_windows if (grouped := weight.dim() == 3) else describe
+        lefts = [describe_rows(each, *left_block) for each in self.lefts]
         rights, right_transposed = operands.describe_weights(self.weights, tile.k, tile.m)
-        describe_result = describe_windows if (grouped := weight.dim() == 3) else describe
-        results = [describe_result(each, *result_block) for each in self.results]
-        kept = None if self.kept is None else describe_result(self.kept, *result_block)
+        results = [describe_rows(each, *result_block) for each in self.results]
+        kept = None if self.kept is None else describe_rows(self.kept, *result_block)
         extras = operands.describe_epilogues(self.epilogues, len(result), [each.shape[1] for each in self.results])
         order, sizes = self._tiles(chip, transport.params.order)  # type: ignore[attr-defined]
+        groups = self.groups if grouped else Groups(left.shape[self.contracts_rows])
         matrices = (*three(lefts), *three(rights), *three(results), kept, self.scratch, extras)
-        arguments = (*matrices, transport.call_info(call), transport.params, order, sizes, self.groups)
+        arguments = (*matrices, transport.call_info(call), transport.params, order, sizes, groups)
 
         dtypes = [TRITON_DTYPES[matrix.dtype] for matrix in (left, weight, result)]
         layout = (self.sums_terms, self.contracts_rows, right_transposed, self.result_transposed)

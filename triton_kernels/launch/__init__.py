@@ -144,19 +144,19 @@ def describe(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
 
 
 class _Before:
-    """An address some way before a tensor, as much of one as a descriptor needs."""
+    """An address some way before a tensor, as much of one as a descriptor needs. It keeps the tensor alive."""
 
     def __init__(self, tensor: torch.Tensor, elements: int) -> None:
-        self.dtype, self._address = tensor.dtype, tensor.data_ptr() - elements * tensor.itemsize
+        self.dtype, self._tensor, self._elements = tensor.dtype, tensor, elements
 
     def data_ptr(self) -> int:
-        return self._address
+        return self._tensor.data_ptr() - self._elements * self.dtype.itemsize
 
 
 def describe_windows(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
     """A descriptor of the matrix as a stack of overlapping windows: number `i` has the `rows` rows before row `i`.
 
-    TMA stores only what is within a window, so a block can be cut off at any row.
+    TMA moves only what is within a window, so a block can be cut off at any row.
     """
     (height, width), pitch = matrix.shape, matrix.stride(0)
     base, layout = _Before(matrix, rows * pitch), _LAYOUTS[matrix.itemsize, 3]

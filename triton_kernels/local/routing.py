@@ -25,6 +25,7 @@ class Sizes(NamedTuple):
     ranks: tl.int32
     experts: tl.int32
     choices: tl.int32  # the most that a rank makes
+    top_k: tl.int32
 
     @property
     def words(self) -> int:
@@ -38,14 +39,15 @@ class Tables(NamedTuple):
     row_weights: Tensor
     places: Tensor  # for each of this rank's choices, `row * ranks + rank`
     blocks: Tensor  # the matmul's table of groups
+    first_rows: Tensor  # for each row, the first that has the same token
     # Where each of this rank's experts' rows end. Then whether all choices name an expert, and the most rows of a rank.
     summary: Tensor
 
 
 def empty_tables(sizes: Sizes, own_choices: int, like: Tensor) -> Tables:
     rows, local = sizes.ranks * sizes.choices, sizes.experts // sizes.ranks
-    lengths = (rows, rows, own_choices, 4 * (1 + rows // tuning.LEAST_BLOCK_ROWS + local), local + 2)
-    dtypes = (torch.int32, torch.float32, torch.int32, torch.int32, torch.int32)
+    lengths = (rows, rows, own_choices, 4 * (1 + rows // tuning.LEAST_BLOCK_ROWS + local), rows, local + 2)
+    dtypes = (torch.int32, torch.float32, *[torch.int32] * 4)
     return Tables(*(like.new_empty(length, dtype=dtype) for length, dtype in zip(lengths, dtypes, strict=True)))
 
 
@@ -89,6 +91,14 @@ def number_choices(
 
 
 @triton.jit
+def _row_of(listed: tl.tensor, starts: tl.tensor, sizes: Sizes) -> tuple[tl.tensor, tl.tensor]:
+    """A choice's row, and the rank that has it, or -1. `starts` has the sender's first row for each expert."""
+    chosen = tl.maximum(listed, 0) % sizes.experts
+    row = tl.gather(starts, chosen, 0) + listed // sizes.experts
+    return row, tl.where(listed >= 0, chosen // (sizes.experts // sizes.ranks), -1)
+
+
+@triton.jit
 def place_choices(
     lists: tl.tensor,
     pitch: tl.int32,
@@ -99,8 +109,8 @@ def place_choices(
     height: tl.constexpr,
 ) -> None:
     """The first program writes the blocks and the summary. Each other places a stretch of one rank's choices."""
-    sources, row_weights, places, blocks, summary = tables
-    ranks, experts, choices = sizes
+    sources, row_weights, places, blocks, first_rows, summary = tables
+    ranks, experts, choices, top_k = sizes
     expert, senders, local = tl.arange(0, span), tl.arange(0, MAX_RANKS), experts // ranks
     counts = tl.load(lists + senders[:, None] * pitch + expert, (senders < ranks)[:, None] & (expert < experts), 0)
     totals, owner = tl.sum(counts, 0), expert // local
@@ -127,12 +137,18 @@ def place_choices(
         listed = tl.load(entries, at < choices, -1)
         bits = tl.load(entries + choices, at < choices, 0)
         is_earlier = (senders[:, None] + span * ranks - owner) % ranks < (sender + span * ranks - owner) % ranks
-        chosen = tl.maximum(listed, 0) % experts
-        row = tl.gather(starts + tl.sum(tl.where(is_earlier, counts, 0), 0), chosen, 0) + listed // experts
-        is_here = (listed >= 0) & (chosen // local == rank)
-        tl.store(sources + row, sender * choices + at, is_here)
-        tl.store(row_weights + row, bits.to(tl.float32, bitcast=True), is_here)
-        tl.store(places + at, row * ranks + chosen // local, (listed >= 0) & (sender == rank))
+        senders_starts = starts + tl.sum(tl.where(is_earlier, counts, 0), 0)
+        row, expert_rank = _row_of(listed, senders_starts, sizes)
+        first_row = row
+        for nth in range(top_k):
+            other_row, other_rank = _row_of(
+                tl.load(entries - at % top_k + nth, at < choices, -1), senders_starts, sizes
+            )
+            first_row = tl.where(other_rank == rank, tl.minimum(first_row, other_row), first_row)
+        tl.store(sources + row, sender * choices + at, expert_rank == rank)
+        tl.store(row_weights + row, bits.to(tl.float32, bitcast=True), expert_rank == rank)
+        tl.store(first_rows + row, first_row, expert_rank == rank)
+        tl.store(places + at, row * ranks + expert_rank, (listed >= 0) & (sender == rank))
 
 
 def _span(count: int) -> int:
@@ -163,7 +179,7 @@ def list_choices(choices: Tensor, weights: Tensor, sizes: Sizes, stream: int | N
         listed = choices.new_empty(sizes.words, dtype=torch.int32)
         steps.run(numbering(choices.contiguous(), weights.contiguous(), listed, sizes), listed.device, stream)
         return listed
-    (_, experts, most), chosen = sizes, choices.flatten().long()
+    (_, experts, most, _), chosen = sizes, choices.flatten().long()
     chosen = chosen.where((chosen >= 0) & (chosen < experts), experts)
     counts = chosen.new_zeros(experts + 1).index_add_(0, chosen, torch.ones_like(chosen))
     numbers = chosen.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[chosen]
@@ -180,7 +196,7 @@ def make_tables(lists: Tensor, rank: int, own_choices: int, sizes: Sizes, stream
     if stream is not None:
         steps.run([placing(lists, tables, rank, sizes, height)], lists.device, stream)
         return tables
-    (ranks, experts, most), local = sizes, sizes.experts // sizes.ranks
+    (ranks, experts, most, top_k), local = sizes, sizes.experts // sizes.ranks
     counts, wrong, entries, bits, _ = lists.tensor_split(
         [experts, experts + 1, experts + 1 + most, experts + 1 + 2 * most], 1
     )
@@ -191,8 +207,10 @@ def make_tables(lists: Tensor, rank: int, own_choices: int, sizes: Sizes, stream
     starts = torch.empty_like(turns).scatter_(0, turns, (ends - in_order).view(experts, ranks).T)
     chosen = entries.clamp(min=0).long() % experts
     rows, owner = starts.gather(1, chosen) + entries // experts, chosen // local
-    order = rows.where((entries >= 0) & (owner == rank), ranks * most).flatten().argsort()
+    own_rows = rows.where((entries >= 0) & (owner == rank), ranks * most)
+    order = own_rows.flatten().argsort()
     tables.sources.copy_(order)
+    tables.first_rows.copy_(own_rows.reshape(-1, top_k).amin(1)[order // top_k])
     tables.row_weights.copy_(bits.flatten()[order].view(torch.float32))
     tables.places.copy_((rows * ranks + owner)[rank, :own_choices])
     own_ends = ends[rank, ranks - 1 :: ranks]

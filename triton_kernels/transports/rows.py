@@ -5,6 +5,8 @@ its own too. As in a gather, the first part of a band's rows comes before the se
 for each part. A row consists of one segment, or of one from each rank in turn.
 
 Ranks start with their own segments, and so read from different peers at any moment.
+
+A token that has chosen several of a rank's experts is copied from its first row, if that has arrived by then.
 """
 
 from typing import NamedTuple
@@ -32,6 +34,7 @@ class Source(NamedTuple):
     inner: tl.int32
     segment: tl.int32  # in bytes
     choices: tl.int64 = 0  # if routed: the address of each row's place among all ranks' `[ranks, outer, inner]` choices
+    first_rows: tl.int64 = 0  # and that of the first row with the same token
 
 
 class Params(NamedTuple):
@@ -64,8 +67,15 @@ def _locate(warp: Warp, counted: tl.tuple, index: tl.tensor, hooks: tl.constexpr
     peer, number = hooks.find(params.source, warp.call.rank, tl.where(used, row, 0), segment)
     source = flags.slot_of(warp, tl.where(used, peer, 0)) + number * size + start
     target = params.matrix + (row.to(tl.int64) * params.segments + segment) * size + start
-    part = strip // height * PARTS + (across >> params.part_shift)
-    return Piece(source, target, used, peer != warp.call.rank, tl.minimum(size - start, hooks.width), index, part)
+    part, remote = across >> params.part_shift, peer != warp.call.rank
+    if params.source.first_rows != 0:
+        first = tl.load(params.source.first_rows.to(tl.pointer_type(tl.int32)) + row, used, 0)
+        is_here = shards.has_arrived(warp, params, first // hooks.block, height, part)
+        copies.follow_acquires(hooks.hopper)
+        source, remote = tl.where(is_here, params.matrix + first.to(tl.int64) * size + start, source), remote & ~is_here
+    return Piece(
+        source, target, used, remote, tl.minimum(size - start, hooks.width), index, strip // height * PARTS + part
+    )
 
 
 @triton.jit

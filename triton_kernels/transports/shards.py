@@ -126,12 +126,26 @@ _SHARDS = bulk.Round("shards", COPIES_CLAIMED.value, _locate, deliver)
 
 
 @triton.jit
+def _counter_of(warp: Warp, params: tl.tuple, block: tl.tensor, strips: tl.tensor, part: tl.tensor) -> tl.tuple:
+    """The counter of a part of a block's rows, and what it shows once they have arrived."""
+    pieces = tl.minimum(params.across - (part << params.part_shift), 1 << params.part_shift) * strips
+    return flags.counter(warp, ARRIVED, block * PARTS + part), pieces
+
+
+@triton.jit
 def await_pieces(warp: Warp, params: tl.tuple, block: tl.tensor, strips: tl.tensor, last: tl.tensor) -> tl.tensor:
     """Wait for a block's pieces along its rows, up to number `last`. Returns how many of them have arrived."""
-    lane, shift = ptx.lane(), params.part_shift
-    counts = tl.minimum(params.across - (lane << shift), 1 << shift) * strips
-    counters = flags.counter(warp, ARRIVED, block * PARTS + lane)
-    return ptx.await_counts(counters, counts, tl.minimum(last >> shift, PARTS - 1), "gpu") << shift
+    counters, counts = _counter_of(warp, params, block, strips, ptx.lane())
+    return (
+        ptx.await_counts(counters, counts, tl.minimum(last >> params.part_shift, PARTS - 1), "gpu") << params.part_shift
+    )
+
+
+@triton.jit
+def has_arrived(warp: Warp, params: tl.tuple, block: tl.tensor, strips: tl.tensor, part: tl.tensor) -> tl.tensor:
+    """For each lane's block. If so, the lane has acquired that part of the rows."""
+    counter, count = _counter_of(warp, params, block, strips, part)
+    return ptx.read_count(counter) >= count
 
 
 @triton.jit

@@ -127,18 +127,15 @@ def zeros(rows: int, columns: int, depth: int) -> tl.tensor:
     return tensor(np.zeros((rows, columns)), tl.float32)
 
 
-def multiply(a: Block, b: Block, total: tl.tensor, promoted: bool) -> tl.tensor:
-    def add() -> None:
-        array(total)[:] += widened(a.read(), a.dtype) @ widened(b.read(), b.dtype)
+def multiply(a: Block, b: Block, total: tl.tensor, adds: bool) -> tl.tensor:
+    result = tensor(np.full_like(array(total), np.nan), tl.float32)
 
-    program.current.warp.products.append(add)
-    complete(program.current.warp.products, 0 if promoted else 1)
-    return total
+    def run() -> None:
+        array(result)[:] = widened(a.read(), a.dtype) @ widened(b.read(), b.dtype) + (array(total) if adds else 0)
 
-
-def multiply_scaled(a: Block, b: Block, total: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    product = widened(a.read(), a.dtype) @ widened(b.read(), b.dtype)
-    return tensor(array(total) + product * array(factors)[:, None], tl.float32)
+    program.current.warp.products.append(run)
+    complete(program.current.warp.products, 1)
+    return result
 
 
 def load_four(starts: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:

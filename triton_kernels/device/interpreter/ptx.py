@@ -89,6 +89,10 @@ def await_counts(counters: tl.tensor, counts: tl.tensor, last: tl.tensor, scope:
     return tensor(first_short(), tl.int32)
 
 
+def read_count(counters: tl.tensor) -> tl.tensor:
+    return tensor([ctypes.c_int32.from_address(each).value for each in by_lane(counters)], tl.int32)
+
+
 def await_either(counters: tl.tensor, counts: tl.tensor, waits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     low, high = (_first_short(counters, counts, slice(start, start + LANES // 2)) for start in (0, LANES // 2))
     program.current.wait(lambda: low() or high() or not number(waits))
