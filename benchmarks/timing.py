@@ -85,6 +85,7 @@ def timeline(run: Run) -> str:
         for _ in range(3):
             graph.replay()
         torch.cuda.synchronize()
+        time.sleep(0.05)  # the GPU's clock may be ahead, and the profiler drops what seems to follow its end
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
     last = events[-(len(events) // (3 * _CALLS)) :]

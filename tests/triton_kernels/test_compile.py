@@ -90,6 +90,13 @@ def name(chip):
     return f"sm_{chip.capability}"
 
 
+def _assert_pipelined(ptx, folder):
+    (folder / "kernel.ptx").write_text(ptx)
+    command = [get_ptxas(H100.capability).path, "-v", "-arch=sm_90a", "kernel.ptx"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    assert not re.search(r"C75\d\d", report), "the matrix instructions are serialised, or the registers not dealt out"
+
+
 def _in_order(ptx, *instructions):
     return re.search(".*?".join(map(re.escape, instructions)), ptx, re.DOTALL) is not None
 
@@ -101,10 +108,7 @@ def test_operator_is_one_kernel_whose_matmul_is_pipelined(operator, tmp_path):
     assert "cp.async.bulk.tensor" in ptx
     assert "wgmma.wait_group.sync.aligned 1" in ptx
     assert "cp.async.bulk.shared::cluster.global" in ptx
-    (tmp_path / "kernel.ptx").write_text(ptx)
-    command = [get_ptxas(H100.capability).path, "-v", "-arch=sm_90a", "kernel.ptx"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert not re.search(r"C75\d\d", report), "the matrix instructions are serialised, or the registers not dealt out"
+    _assert_pipelined(ptx, tmp_path)
 
 
 @pytest.mark.versions
@@ -221,9 +225,10 @@ def test_experts_transports_compile_before_hopper(operator):
 
 
 @pytest.mark.versions
-def test_block_scales_compile_within_shared_memory():
+def test_matmul_with_block_scales_is_pipelined(tmp_path):
     epilogue = Epilogue(BF16, torch.empty(2048, 4), torch.empty(4, 4))
-    assert len(built("scatter", tile=1, dtype=E4M3, epilogue=epilogue)) == 1
+    (ptx,) = built("scatter", tile=1, dtype=E4M3, epilogue=epilogue)
+    _assert_pipelined(ptx, tmp_path)
 
 
 @pytest.mark.versions

@@ -52,6 +52,12 @@ def wait(barriers: Memory, index: tl.tensor, parity: tl.tensor) -> None:
 
 
 @triton.jit
+def meet() -> None:
+    """A barrier for the two groups of four warps that multiply. Triton numbers its own from zero."""
+    ptx.asm("bar.sync 15, 256; // $0", "=r,~{memory}", ())
+
+
+@triton.jit
 def new_blocks(count: tl.constexpr, rows: tl.constexpr, columns: tl.constexpr, dtype: tl.constexpr) -> Memory:
     layout: tl.constexpr = gl.NVMMASharedLayout(128, dtype.primitive_bitwidth, 2)
     return gl.allocate_shared_memory(dtype, [count, rows, columns], layout)

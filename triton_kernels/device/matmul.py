@@ -350,14 +350,18 @@ def _run_steps(
 ) -> tuple[tl.tuple, _Cursor]:
     """`span` is the first step, the end, and all the tile's steps. `scaled` has block scales, and the tile's start.
 
-    Only a promotion comes between two steps. All else happens while the tensor cores have work.
+    Only a promotion comes between two steps. The halves take turns, so one promotes while the other multiplies.
     """
     first, stop, steps = span
     for index in range(first, stop):
         a, b = _operands(ring, cursor.stage, half, config)
         if config.promoted:
-            total = _summed(sums)
+            total = hopper.await_products(_summed(sums))  # or the compiler puts the sum off, and copies its terms
+            if half == 1:
+                hopper.meet()
             started = (hopper.multiply(a, b, sums[0], False), total)
+            if half == 0:
+                hopper.meet()
         else:
             started = (hopper.multiply(a, b, sums[0], True),)  # type: ignore[assignment]
         if config.block_scaled:
@@ -434,6 +438,8 @@ def _multiply(job: _Job, results: _Results, half: tl.constexpr, config: tl.const
             cursor = _compute(job, results, tile, cursor, half, config, hooks)
         else:  # the other half has all of a short block's rows, and the tensor cores to itself
             for index in range(steps):
+                if config.promoted:
+                    hopper.meet()
                 cursor = _advance(ring, cursor, index == 0, config, hooks)
             hopper.arrive(ring.emptied, cursor.used)
         stage, parity = _next_stage(cursor.stage, cursor.parity, config)

@@ -68,9 +68,12 @@ def buffer(chip: Chip) -> tuple[int, int]:
 
 
 def shard_buffer(chip: Chip) -> tuple[int, int]:
-    """A gather's buffer has longer rows, and is half as large, so the first tile's rows queue behind fewer bytes."""
+    """A gather's buffer has longer rows, and is half as large, so the first tile's rows queue behind fewer bytes.
+
+    A short piece takes as long as a full one, so there is an eighth more room, for the scales of float8 rows.
+    """
     rows, width = buffer(chip)
-    return (rows // 4, 2 * width) if chip.hopper else (rows, width)
+    return (rows // 4, 2 * width + width // 4) if chip.hopper else (rows, width)
 
 
 def row_buffer(chip: Chip) -> tuple[int, int]:
@@ -92,14 +95,23 @@ class Schedule(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def schedule(chip: Chip, tile: Tile, rows: int, widths: Widths, depth: int = 0) -> Schedule:
-    """A last wave that would leave most SMs idle is spread over them, if the tiles have a `depth` worth dividing."""
-    count, steps = _count(tile, rows, widths), ceil_div(depth, tile.k)
-    full, rest = divmod(count, chip.multiprocessors)
-    options = [Schedule(count, 1, min(chip.multiprocessors, count), full + bool(rest))]
+    """A last wave that would leave most SMs idle is spread over them, if the tiles have a `depth` worth dividing.
+
+    If the last block has no rows in its second half, its tiles are *short*, and take about half as long.
+    """
+    count, steps, sms = _count(tile, rows, widths), ceil_div(depth, tile.k), chip.multiprocessors
+    short, rest = tile.columns(widths) * (0 < rows % tile.m <= tile.m // 2), count % sms
+
+    def waves(tiles: int) -> float:
+        tall = min(tiles, count - short)
+        return max(ceil_div(tall, sms), ceil_div(tiles + tall, sms) / 2)
+
+    options = [Schedule(count, 1, min(sms, count), waves(count))]
     if rest and steps:
-        for shares in range(2, min(chip.multiprocessors // rest, steps) + 1):
-            last = 1 / shares + (_JOIN_STEPS + _STEPS_PER_SHARE * shares) / steps
-            options.append(Schedule(count - rest, shares, chip.multiprocessors if full else rest * shares, full + last))
+        for shares in range(2, min(sms // rest, steps) + 1):
+            last = (0.5 if rest <= short else 1) / shares + (_JOIN_STEPS + _STEPS_PER_SHARE * shares) / steps
+            programs = sms if count > rest else rest * shares
+            options.append(Schedule(count - rest, shares, programs, waves(count - rest) + last))
     return min(options, key=lambda option: option.waves)
 
 

@@ -137,14 +137,15 @@ def place_choices(
         listed = tl.load(entries, at < choices, -1)
         bits = tl.load(entries + choices, at < choices, 0)
         is_earlier = (senders[:, None] + span * ranks - owner) % ranks < (sender + span * ranks - owner) % ranks
+        first_listed, first_place = listed, tl.full((_PLACED,), experts, tl.int32)
+        for nth in range(top_k):  # of a token's choices here, that of the lowest expert has the first row
+            other = tl.load(entries - at % top_k + nth, at < choices, -1)
+            place = tl.where(other >= 0, other % experts - rank * local, -1)
+            is_first = (place >= 0) & (place < first_place)
+            first_listed, first_place = tl.where(is_first, other, first_listed), tl.where(is_first, place, first_place)
         senders_starts = starts + tl.sum(tl.where(is_earlier, counts, 0), 0)
         row, expert_rank = _row_of(listed, senders_starts, sizes)
-        first_row = row
-        for nth in range(top_k):
-            other_row, other_rank = _row_of(
-                tl.load(entries - at % top_k + nth, at < choices, -1), senders_starts, sizes
-            )
-            first_row = tl.where(other_rank == rank, tl.minimum(first_row, other_row), first_row)
+        first_row, _ = _row_of(first_listed, senders_starts, sizes)
         tl.store(sources + row, sender * choices + at, expert_rank == rank)
         tl.store(row_weights + row, bits.to(tl.float32, bitcast=True), expert_rank == rank)
         tl.store(first_rows + row, first_row, expert_rank == rank)
@@ -169,7 +170,7 @@ def placing(lists: Tensor, tables: Tables, rank: int, sizes: Sizes, height: int)
         _span(sizes.experts),
     )
     return Launch(
-        place_choices, programs, (lists, lists.stride(0), tuple(tables), rank, sizes), (span, height), Build(4)
+        place_choices, programs, (lists, lists.stride(0), tuple(tables), rank, sizes), (span, height), Build(8)
     )
 
 

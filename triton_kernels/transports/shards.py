@@ -38,6 +38,7 @@ class Params(NamedTuple):
     outer: tl.int32
     inner: tl.int32
     strips: tl.int32  # pieces down a block
+    width: tl.int32  # of a piece, in bytes
     across: tl.int32  # pieces along a row
     part_shift: tl.int32  # `1 << part_shift` of those make a part
     order: Order
@@ -98,13 +99,13 @@ def _locate(warp: Warp, params: Params, index: tl.tensor, hooks: tl.constexpr) -
     lead, band = ((blocks - 1) % order.band + 1) * params.strips, order.band * params.strips
     strip, across = tiles.swept(index, blocks * params.strips, params.across, lead, band)
     block = tiles.block_at(order, order.own + strip // params.strips)
-    row, start = block * hooks.block + strip % params.strips * hooks.lanes + lane, across * hooks.width
+    row, start = block * hooks.block + strip % params.strips * hooks.lanes + lane, across * params.width
     segment = row // params.inner
     o, peer = segment // params.ranks, segment % params.ranks
     source = flags.slot_of(warp, peer) + (row + (o - segment) * params.inner).to(tl.int64) * params.pitch + start
     used = (lane < hooks.lanes) & (o < params.outer) & (peer != warp.call.rank)
     target = params.gathered + row.to(tl.int64) * params.pitch + start
-    size = tl.minimum(params.pitch - start, hooks.width)
+    size = tl.minimum(params.pitch - start, params.width)
     return Piece(source, target, used, used, size, index, block * PARTS + (across >> params.part_shift))
 
 
@@ -154,9 +155,9 @@ def _await_parts(
 ) -> tl.tensor:
     order, block, arrived = params.order, row // hooks.block, row * 0 + WHOLE_ROW
     if (block + order.blocks - order.first) % order.blocks >= order.own:
-        pieces = await_pieces(warp, params, block, params.strips, byte // hooks.width)
+        pieces = await_pieces(warp, params, block, params.strips, byte // params.width)
         if pieces < params.across:
-            arrived = pieces * hooks.width
+            arrived = pieces * params.width
     copies.follow_acquires(hooks.hopper)
     return arrived
 
@@ -214,7 +215,8 @@ def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Pa
     hands = min(outer * ranks - 1, 32) if dealt else 1
     order = Order(blocks, first % blocks, own, hands, blocks - own, hands, (blocks - 1) % band + 1, band, 1)
     strips, across = ceil_div(min(shards.m, block), lanes), ceil_div(pitch, width)
-    return Params(0, 0, pitch, ranks, outer, inner, strips, across, part_shift(across), order)
+    even_width = ceil_div(pitch, across * block) * block  # on a GPU, in whole cache lines
+    return Params(0, 0, pitch, ranks, outer, inner, strips, even_width, across, part_shift(across), order)
 
 
 def _hooks(chip: Chip, name: str, **hooks: object) -> Hooks:

@@ -54,6 +54,13 @@ def wait(barriers: list[Barrier], index: tl.tensor, parity: tl.tensor) -> None:
     program.current.wait(lambda: barrier.parity != phase)
 
 
+def meet() -> None:
+    current = program.current
+    current.meetings += 1
+    both = current.meetings + current.meetings % 2
+    current.wait(lambda: current.meetings >= both)
+
+
 class Block(NamedTuple):
     bits: np.ndarray  # by row, strip and column within the strip
     dtype: tl.dtype

@@ -40,6 +40,7 @@ def complete(work: list[Callable[[], None]], pending: int = 0) -> None:
 class Program:
     def __init__(self) -> None:
         self.shared = np.empty(0, np.uint8)
+        self.meetings = 0  # arrivals at `hopper.meet`
         self.warp = Warp()
         self._warps = [self.warp]
         self._failure: BaseException | None = None
