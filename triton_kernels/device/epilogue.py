@@ -102,10 +102,15 @@ def four_scales(found: tl.tuple, depth: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def factors(scales: tl.tuple, depth: tl.tensor) -> tl.tensor:
+def four_factors(scales: tl.tuple) -> tl.tuple:
+    """The products of `four_scales`, with the number of their first block."""
+    return scales[0], scales[1] * scales[2]
+
+
+@triton.jit
+def factors(four: tl.tuple, depth: tl.tensor) -> tl.tensor:
     """For each row of the step that starts at `depth`."""
-    nth = depth // SCALE_BLOCK - scales[0]
-    return hopper.one_of_four(scales[1], nth) * hopper.one_of_four(scales[2], nth)
+    return hopper.one_of_four(four[1], depth // SCALE_BLOCK - four[0])
 
 
 @triton.jit

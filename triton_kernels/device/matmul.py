@@ -392,7 +392,10 @@ def _compute(
         following = epilogue.four_scales(found, start * config.k)
         sums = (zeros, zeros, hopper.indices(zeros, 0) * 0.0)
         for first in range(0, steps, 4):  # a load takes longer than a step, so it has four to arrive in
-            scales, following = following, epilogue.four_scales(found, (start + first + 4) * config.k)
+            scales, following = (
+                epilogue.four_factors(following),
+                epilogue.four_scales(found, (start + first + 4) * config.k),
+            )
             span = (first, tl.minimum(first + 4, steps), steps)
             sums, cursor = _run_steps(ring, span, sums, cursor, (scales, start), half, config, hooks)
     elif config.promoted:

@@ -35,6 +35,8 @@ _INTERPRETED = (Tile(32, 64, 16, 3, 1.0), Tile(32, 32, 16, 2, 0.6))
 # Adding up a shared tile takes as long as this many steps of its matmul.
 _JOIN_STEPS, _STEPS_PER_SHARE = 6, 2
 
+_FEW_ROUNDS = 12  # in each of which every moving warp fills its buffer once
+
 LARGE_MESSAGE = 256 << 10  # bytes from one rank to another
 # A workspace stays allocated all through a step, so a larger product goes through it in slices. Each costs a call's
 # latency, and leaves the link idle during its first wave of tiles.
@@ -68,12 +70,21 @@ def buffer(chip: Chip) -> tuple[int, int]:
 
 
 def shard_buffer(chip: Chip) -> tuple[int, int]:
-    """A gather's buffer has longer rows, and is half as large, so the first tile's rows queue behind fewer bytes.
-
-    A short piece takes as long as a full one, so there is an eighth more room, for the scales of float8 rows.
-    """
+    """A gather's buffer has fewer and longer rows."""
     rows, width = buffer(chip)
-    return (rows // 4, 2 * width + width // 4) if chip.hopper else (rows, width)
+    return (rows // 4, 3 * width) if chip.hopper else (rows, width)
+
+
+def piece_width(chip: Chip, rows: int, pitch: int) -> int:
+    """The bytes of each gathered row that travel together, in whole cache lines.
+
+    A short piece takes as long as a full one, so all are about equally wide. A gather that is over in a few rounds
+    leaves a quarter of each buffer empty, so that the first tile's rows queue behind fewer bytes.
+    """
+    (lanes, width), line = shard_buffer(chip), block_rows(chip)
+    if rows * pitch < _FEW_ROUNDS * 2 * chip.multiprocessors * lanes * width:
+        width = width * 3 // 4
+    return ceil_div(pitch, ceil_div(pitch, width) * line) * line
 
 
 def row_buffer(chip: Chip) -> tuple[int, int]:

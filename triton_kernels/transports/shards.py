@@ -209,14 +209,17 @@ def counters_needed(rows: int) -> int:
 def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Params:
     """The params, with zeros for addresses. Bands are counted from the end, so that the last one is a whole wave."""
     outer, ranks, inner, pitch = shards
-    block, (lanes, width) = tuning.block_rows(chip), tuning.shard_buffer(chip)
+    block, (lanes, _), width = (
+        tuning.block_rows(chip),
+        tuning.shard_buffer(chip),
+        tuning.piece_width(chip, shards.m, pitch),
+    )
     blocks, first = ceil_div(shards.m, block), ceil_div(rank * inner, block)
     own = max((rank + 1) * inner // block - first, 0)
     hands = min(outer * ranks - 1, 32) if dealt else 1
     order = Order(blocks, first % blocks, own, hands, blocks - own, hands, (blocks - 1) % band + 1, band, 1)
     strips, across = ceil_div(min(shards.m, block), lanes), ceil_div(pitch, width)
-    even_width = ceil_div(pitch, across * block) * block  # on a GPU, in whole cache lines
-    return Params(0, 0, pitch, ranks, outer, inner, strips, even_width, across, part_shift(across), order)
+    return Params(0, 0, pitch, ranks, outer, inner, strips, width, across, part_shift(across), order)
 
 
 def _hooks(chip: Chip, name: str, **hooks: object) -> Hooks:

@@ -145,12 +145,13 @@ def multiply(a: Block, b: Block, total: tl.tensor, adds: bool) -> tl.tensor:
     return result
 
 
-def load_four(starts: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
-    return tuple(tl.load(starts + min(number(first) + nth, number(count) - 1) * stride) for nth in range(4))
+def load_four(starts: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    entries = [array(tl.load(starts + min(number(first) + nth, number(count) - 1) * stride)) for nth in range(4)]
+    return tensor(np.stack(entries), tl.float32)
 
 
-def one_of_four(entries: tuple[tl.tensor, ...], nth: tl.tensor) -> tl.tensor:
-    return entries[number(nth)]
+def one_of_four(entries: tl.tensor, nth: tl.tensor) -> tl.tensor:
+    return tensor(array(entries)[number(nth)], tl.float32)
 
 
 def await_products(total: tl.tensor) -> tl.tensor:
