@@ -32,7 +32,7 @@ def _exact(a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.
 def problem(rig: Rig, shape: Shape) -> Problem:
     rig.hold(FLOAT8 if shape.kind == "gather" else DTYPE)
     m, (k,), n, inner = shape.tokens, shape.depths, sum(shape.widths), shape.tokens // rig.ranks
-    settings = settings_of(rig.group)
+    settings = settings_of(rig.group)._replace(path="auto", profile=rig.profile)
     a, b, rows, columns = (
         random(m, k).to(FLOAT8),
         random(n, k).to(FLOAT8).T,

@@ -183,7 +183,10 @@ class Loopback:
 
     @property
     def has_packets(self) -> bool:
-        return any(isinstance(each, PacketWorkspace) for each in self._workspaces())
+        """Whether `slots` are those of the low-latency path."""
+        return any(
+            each.memory.buffers is self.slots for each in self._workspaces() if isinstance(each, PacketWorkspace)
+        )
 
     def _workspaces(self) -> list[Workspace]:
         return state_of(self.group, torch.device("cuda", 0)).workspaces
@@ -198,11 +201,14 @@ class Loopback:
         return torch.stack([each.view(torch.uint8) for each in (like.contiguous(), *peers)]).view(like.dtype)
 
     def exact_gather(self, shard: torch.Tensor) -> torch.Tensor:
-        return self.in_slots(shard).flatten(0, 1)
+        """A packet comes back as that of the peer to which it is sent."""
+        return shard.repeat(self.ranks, 1) if self.has_packets else self.in_slots(shard).flatten(0, 1)
 
     def exact_sum(self, partial: torch.Tensor) -> torch.Tensor:
         """The scatter's result. It also does the peers' part of a push, by putting their rows in this rank's slot."""
         rows, n = len(partial) // self.ranks, partial.shape[1]
+        if self.has_packets:
+            return partial.view(self.ranks, rows, n).sum(0)
         widths = [part.n for part in scatter.Problem(1, self.ranks, rows, n, DTYPE, average=False).slices()]
         sums = []
         for own in partial[:rows].split(widths, 1):  # a peer's slot holds one slice of columns at a time

@@ -109,6 +109,8 @@ def suite(name: str, ranks: int, scaled: bool = False) -> list[Shape]:
         return _experts(ranks, 4096 // fewer, (False, True), name != "experts")
     if name == "few-tokens":
         small = _ulysses(ranks, lambda _: (ranks, 16 * ranks))
+        layers = [layer for count in (ranks, 16 * ranks) for layer in LLAMA_8B.shapes(count, ranks)]
+        small += [replace(layer, name=f"{layer.name} blocks", float8="blocks") for layer in layers]
         return [*small, *_experts(ranks, 1, [False]), *_experts(ranks, 16, [False])]
     if name.startswith("fp8"):
         return [replace(shape, float8=name[4:] or "fast") for shape in suite("llama", ranks, scaled)]

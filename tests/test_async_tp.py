@@ -17,7 +17,7 @@ from tests.support.fused_calls import fused_calls
 from tests.support.groups import plain_calls
 from tests.support.pages import blocks
 from tests.support.programs import assert_equal, compile_program, gather, observed, randn, world
-from tests.support.ranks import device
+from tests.support.ranks import Ranks, device
 
 theirs = torch.ops.symm_mem
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -248,10 +248,34 @@ def _in_other_settings():
         for program, empty in (gather_case((0, K), 0), scatter_case((0, K), 0)):
             assert tree_leaves(program(through_dispatcher, *empty))[-1].shape[0] == 0
     assert len(calls) == 9
+    for program, empty in (gather_case((0, K), 0), scatter_case((0, K), 0)):
+        assert tree_leaves(compile_program(program, fuse="always")(through_dispatcher, *empty))[-1].shape[0] == 0
 
 
 def test_under_autocast_and_another_backend_and_with_no_rows(ranks):
     ranks(2).run(_in_other_settings)
+
+
+def _replayed():
+    tensors, graph = (
+        [randn(2, 256, K, dtype=BF16), randn(K, K, dtype=BF16), randn(K, K, dtype=BF16)],
+        torch.cuda.CUDAGraph(),
+    )
+    with tpbackend.replace_async_tp({"fuse": "always"}):
+        mlp(through_dispatcher, *tensors)
+        with fused_calls() as calls, torch.cuda.graph(graph):
+            result = mlp(through_dispatcher, *tensors)
+    assert len(calls) == 3
+    for _ in range(3):
+        tensors[0].normal_()
+        graph.replay()
+        assert_same(result, reference(mlp, tensors))
+
+
+@pytest.mark.gpu
+def test_they_replay_in_a_cuda_graph():
+    with Ranks(2, "cuda") as pool:
+        pool.run(_replayed)
 
 
 def _not_covered():

@@ -10,10 +10,12 @@ import triton.language as tl
 
 from tpbackend.triton_kernels.device import copies, interpreter, ptx, tiles
 from tpbackend.triton_kernels.device.state import DONE, MAILBOX_BYTES, READY, RECEIVED, Call, new_state
-from tpbackend.triton_kernels.fused import gather, replicate, scatter
+from tpbackend.triton_kernels.fused import experts, gather, replicate, scatter
+from tpbackend.triton_kernels.fused.matmul import Ragged
 from tpbackend.triton_kernels.fused.product import Product
-from tpbackend.triton_kernels.launch import INTERPRETER, tuning
+from tpbackend.triton_kernels.launch import INTERPRETER, Chip, tuning
 from tpbackend.triton_kernels.launch.products import Epilogue
+from tpbackend.triton_kernels.local import routing
 from tpbackend.triton_kernels.transports import partials, shards
 
 RANKS, RANK, SLOT_BYTES, COUNTERS = 3, 1, 1 << 16, 256
@@ -81,6 +83,30 @@ def test_interpreter_gives_wrong_numbers_without_a_wait(rig, primitive, stand_in
             assert not operator(rig[0])
         finally:
             interpreter._interpreted.cache_clear()
+
+
+def test_token_crosses_the_link_once_for_all_the_experts_of_a_rank(rig):
+    (call, memory), count, width = rig, 40, 64
+    tokens = torch.arange(RANKS * count * width, dtype=torch.float32).view(RANKS, count, width)
+    memory[:, : tokens[0].nbytes] = tokens.flatten(1).view(torch.uint8)
+    sizes, choices = routing.Sizes(RANKS, 2 * RANKS, 2 * count, 2), torch.tensor([2 * RANK, 2 * RANK + 1]).repeat(count)
+    lists = routing.list_choices(choices, choices.float(), sizes, None).repeat(RANKS, 1)
+    tables, rows = routing.make_tables(lists, RANK, 2 * count, sizes, None), 2 * RANKS * count
+    layer, ragged = (
+        experts.Layer(RANKS, count, 2, rows, width, torch.float32),
+        Ragged(tables.summary[:2], tables.blocks, rows),
+    )
+    matrix, _ = experts.dispatch_matmul(
+        call, layer, tokens[RANK], tables.sources, tables.first_rows, ragged, [], [], 0, False
+    )
+    assert torch.equal(matrix, tokens.flatten(0, 1)[tables.sources // 2])
+    assert 16 * call.state[RECEIVED.value] == (RANKS - 1) * tokens[0].nbytes
+
+
+@pytest.mark.parametrize(("rows", "waves"), [(64, 0.5), (65, 1), (256, 2), (264, 2), (320, 2), (321, 3)])
+def test_block_with_an_empty_half_takes_half_as_long(rows, waves):
+    chip = Chip(90, 16, 227 << 10)
+    assert tuning.schedule(chip, tuning.candidates(chip, 2)[0], rows, (3072,)).waves == waves
 
 
 @triton.jit

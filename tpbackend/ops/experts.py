@@ -9,6 +9,7 @@ synchronisation. A larger one reads the counts on the host, and sends only what 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,12 +83,22 @@ class Route(FusedOp):
         return self._route(transfer)
 
 
+class _Tables(NamedTuple):
+    """See `routing.Tables`."""
+
+    sources: Tensor
+    places: Tensor
+    blocks: Tensor
+    first_rows: Tensor
+    ends: Tensor  # of the experts' rows
+
+
 @dataclass
 class _Routed(FusedOp):
     paths = (Path.SERIAL, Path.OVERLAPPED)
     replayable = True
 
-    tables: Sequence[Tensor]  # `Route`'s sources, places, blocks and first rows, and the ends of the experts' rows
+    tables: Sequence[Tensor]  # as `_Tables` lists them
     max_tokens: int
     top_k: int
     capacity: int
@@ -100,12 +111,16 @@ class _Routed(FusedOp):
         raise NotImplementedError
 
     @property
+    def table(self) -> _Tables:
+        return _Tables(*self.tables)
+
+    @property
     def ends(self) -> Tensor:
-        return self.tables[4]
+        return self.table.ends
 
     @property
     def ragged(self) -> Ragged:
-        return Ragged(self.ends, self.tables[2], min(self.max_tokens * self.top_k, self.capacity))
+        return Ragged(self.ends, self.table.blocks, min(self.max_tokens * self.top_k, self.capacity))
 
     @property
     def detail(self) -> str:
@@ -117,12 +132,12 @@ class _Routed(FusedOp):
     def sources(self) -> tuple[Tensor, Tensor]:
         """Each row's choice, or 0 if the row is not in use, and whether it is."""
         used = rows.is_used(self.capacity, self.ends)
-        return self.tables[0][: self.capacity].where(used, 0).long(), used
+        return self.table.sources[: self.capacity].where(used, 0).long(), used
 
     def all_to_all_order(self) -> tuple[Tensor, Tensor, list[int], list[int]]:
         """The order in which this rank's choices travel, that of its experts' rows, and how many of each a rank has."""
-        ranks, sources = self.settings.ranks, self.tables[0][: int(self.ends[-1])]
-        owners, senders = self.tables[1] % ranks, sources // (self.max_tokens * self.top_k)
+        ranks, sources = self.settings.ranks, self.table.sources[: int(self.ends[-1])]
+        owners, senders = self.table.places % ranks, sources // (self.max_tokens * self.top_k)
         choice_counts, row_counts = (each.bincount(minlength=ranks).tolist() for each in (owners, senders))
         return owners.argsort(stable=True), sources.argsort(), choice_counts, row_counts
 
@@ -198,8 +213,8 @@ class DispatchMatmul(_Routed):
             )
             return self._results(self._picked(everyones))
         weights = self.weights if transfer.path is Path.OVERLAPPED else []
-        rows_of_tokens = (self.tables[0], self.tables[3])
-        given = (self.layer, tokens, *rows_of_tokens, self.ragged, weights, self._epilogues(), self.scales, self.gated)
+        tables = (self.table.sources, self.table.first_rows, self.ragged)
+        given = (self.layer, tokens, *tables, weights, self._epilogues(), self.scales, self.gated)
         return self._results(*transfer.launch(self.layer.to_dispatch(), experts.dispatch_matmul, *given))
 
 
@@ -222,7 +237,7 @@ class MatmulCombine(_Routed):
         return Product(terms, epilogue_of(self.epilogue, self.dtype, False), ragged=self.ragged)
 
     def fake(self) -> Results:
-        return [self.ends.new_empty(self.tables[1].shape[0] // self.top_k, self.layer.width, dtype=self.dtype)]
+        return [self.ends.new_empty(self.table.places.shape[0] // self.top_k, self.layer.width, dtype=self.dtype)]
 
     def message(self) -> Message:
         shape = (self.settings.ranks * self.max_tokens, self.layer.width)
@@ -235,7 +250,7 @@ class MatmulCombine(_Routed):
         return terms.unflatten(0, (-1, self.top_k)).sum(1, dtype=torch.float32).to(self.dtype)
 
     def plain(self) -> Results:
-        (group, ranks, *_), capacity, count = self.settings, self.capacity, len(self.tables[1])
+        (group, ranks, *_), capacity, count = self.settings, self.capacity, len(self.table.places)
         product = self.ends.new_empty(capacity + 1, self.layer.width, dtype=self.dtype)
         self._multiply(product[:capacity])
         if ranks > LARGEST_GATHER:
@@ -244,7 +259,7 @@ class MatmulCombine(_Routed):
             terms[choices] = distributed.all_to_all(product[own_rows], ranks, group, (choice_counts, row_counts))
             return [self._summed(terms)]
         # Choices that are another rank's take a last row of zeros, and rows that are not in use go to a last choice.
-        (sources, used), last = self.sources(), len(self.tables[0])
+        (sources, used), last = self.sources(), len(self.table.sources)
         product[capacity].zero_()
         own_rows = sources.new_full((last + 1,), capacity)
         own_rows.scatter_(0, sources.where(used, last), torch.arange(capacity, device=sources.device))
@@ -255,7 +270,7 @@ class MatmulCombine(_Routed):
         return [distributed.reduce_scatter(total.to(self.dtype), "sum", ranks, group)[: count // self.top_k]]
 
     def fused(self, transfer: Transfer) -> Results:
-        places, layer = self.tables[1], self.layer
+        places, layer = self.table.places, self.layer
         if not transfer.on_cpu:
             product = self.product._replace(serial=transfer.path is Path.SERIAL)
             return [transfer.launch(layer.to_combine(), experts.matmul_combine, layer, product, places)]

@@ -99,6 +99,14 @@ class Launch(NamedTuple):
         return triton.compile(source, GPUTarget("cuda", capability, 32), self.build._asdict())
 
 
+def is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether the rows are dense, and each starts on a 16-byte boundary. It may be a stack of matrices."""
+    *apart, down, across = matrix.stride()
+    if across != 1 or down < matrix.shape[-1] or (apart and (not apart[0] or apart[0] * matrix.itemsize % 16)):
+        return False
+    return (down * matrix.itemsize | matrix.data_ptr()) % 16 == 0
+
+
 class Aligned(NamedTuple):
     """A matrix whose rows start on 16-byte boundaries, as an argument that is read through a pointer."""
 

@@ -9,7 +9,7 @@ import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..device.epilogue import BlockScales, Extras
-from . import Aligned, ceil_div, describe
+from . import Aligned, ceil_div, describe, is_aligned
 from .products import Epilogue
 
 T = TypeVar("T")
@@ -30,26 +30,18 @@ def empty_matrix(rows: int, columns: int, like: torch.Tensor, dtype: torch.dtype
     return matrix[:, :columns] if padding else matrix
 
 
-def _is_aligned(matrix: torch.Tensor) -> bool:
-    """Whether the rows are dense, and each starts on a 16-byte boundary. It may be a stack of matrices."""
-    *apart, down, across = matrix.stride()
-    if across != 1 or down < matrix.shape[-1] or (apart and (not apart[0] or apart[0] * matrix.itemsize % 16)):
-        return False
-    return (down * matrix.itemsize | matrix.data_ptr()) % 16 == 0
-
-
 def _copied(matrix: torch.Tensor) -> torch.Tensor:
     copy = empty_matrix(matrix.shape[:-1].numel(), matrix.shape[-1], matrix)
     return (copy if matrix.dim() == 2 else copy.unflatten(0, matrix.shape[:2])).copy_(matrix)
 
 
 def aligned(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix if _is_aligned(matrix) else _copied(matrix)
+    return matrix if is_aligned(matrix) else _copied(matrix)
 
 
 def packed(matrix: torch.Tensor) -> torch.Tensor:
     """Aligned, with no gap between rows but the padding, which may be read."""
-    return matrix if _is_aligned(matrix) and matrix.stride(0) == matrix.shape[1] else _copied(matrix)
+    return matrix if is_aligned(matrix) and matrix.stride(0) == matrix.shape[1] else _copied(matrix)
 
 
 def describe_weights(weights: Sequence[torch.Tensor], k: int, n: int) -> tuple[list[TensorDescriptor], bool]:

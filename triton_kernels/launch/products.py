@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..device.epilogue import SCALE_BLOCK as _SCALE_BLOCK
+from . import is_aligned
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_BLOCK = _SCALE_BLOCK.value
@@ -101,13 +102,6 @@ def _dense(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.new_empty(matrix.shape).copy_(matrix)
 
 
-def _row_major(matrix: torch.Tensor) -> torch.Tensor:
-    """`scaled_mm` takes a left operand with gaps between its rows, such as those where their scales lie."""
-    pitch, step = matrix.stride()
-    fits = step == 1 and pitch >= matrix.shape[1] and (pitch | matrix.data_ptr()) % 16 == 0
-    return matrix if fits else _dense(matrix)
-
-
 def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, out: torch.Tensor) -> torch.Tensor:
     dtype, row_scale, column_scale, addend, fast_accumulation = epilogue
     shapes = ((1, 1), (1, 1)) if _per_tensor(epilogue) else ((a.shape[0], 1), (1, b.shape[1]))
@@ -118,7 +112,8 @@ def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, out: torch.
         scales = [a.new_ones(size, dtype=torch.float32) if x is None else _dense(x.expand(size)) for x, size in pairs]
         if addend is not None and addend.shape == (1, b.shape[1]) and dtype != torch.float32:
             bias, addend = _dense(addend)[0], None
-    scaled_mm(_row_major(a), _dense(b.T).T, *scales, bias, None, dtype, fast_accumulation, out=out)
+    a = a if is_aligned(a) else _dense(a)  # its rows may have gaps, such as those where their scales lie
+    scaled_mm(a, _dense(b.T).T, *scales, bias, None, dtype, fast_accumulation, out=out)
     return out if addend is None else out.add_(addend)
 
 
