@@ -1,5 +1,7 @@
 """Float8 with scales for blocks or rows, which travel with the rows, against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,10 @@ from tests.functional.test_experts import Case, assert_close, drawn
 from tests.support.groups import plain_calls
 from tests.support.ranks import device
 from tpbackend import functional
+from tpbackend.cost.model import Choice
+from tpbackend.cost.rates import Path
+from tpbackend.ops import plans, transfer
+from tpbackend.triton_kernels.launch import products
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -88,6 +94,44 @@ LARGE = [
 @pytest.mark.parametrize("kernels", ["aten", pytest.param("triton", marks=pytest.mark.slow)])
 def test_scales_travel_with_their_rows(ranks, function, kernels):
     assert ranks(2).run(_all, function, SMALL, kernels) == [0, 0]
+
+
+def _in_packets(shapes):
+    """Returns how many products our matmul has computed by itself."""
+    low_latency, alone = mock.Mock(return_value=Choice(Path.PACKETS, "")), mock.Mock(wraps=transfer.multiply_alone)
+    with mock.patch.object(plans, "_choose", low_latency), mock.patch.object(transfer, "multiply_alone", alone):
+        for shape in shapes:
+            _dense(*shape, True, {"kernels": "triton", "timeout_s": 97})
+    return alone.call_count
+
+
+@pytest.mark.parametrize(
+    ("where", "shapes"),
+    [
+        ("cpu", [(1, 272, (40, 24))]),
+        pytest.param(
+            "cuda", [(1, 1792, (576, 128, 128, 48)), (3, 7168, (2304,)), (70, 1040, (136,))], marks=pytest.mark.gpu
+        ),
+    ],
+)
+def test_our_matmul_takes_block_scales_on_the_low_latency_path(ranks, where, shapes):
+    assert ranks(2, where).run(_in_packets, shapes) == [3 * len(shapes)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(8, 512, 256), (1, 1792, 128), (77, 1024, 576), (6, 1040, 528), (4, 256, 48)]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_plain_product_uses_cublas_whatever_the_number_of_blocks(m, k, n, dtype):
+    with (
+        mock.patch(f"{__name__}.device", return_value=torch.device("cuda")),
+        mock.patch.object(products, "block_scaled_mm", wraps=products.block_scaled_mm) as by_cublas,
+    ):
+        (x, x_scale, exact), ((weight, weight_scale, exact_weight),) = operands(0, m, k, [n], True)
+        product = products.multiply([(x, weight)], products.Epilogue(dtype, x_scale, weight_scale))
+    assert by_cublas.called
+    assert_close(product, exact @ exact_weight, torch.bfloat16)
 
 
 @pytest.mark.gpu

@@ -103,8 +103,8 @@ def test_token_crosses_the_link_once_for_all_the_experts_of_a_rank(rig):
     assert 16 * call.state[RECEIVED.value] == (RANKS - 1) * tokens[0].nbytes
 
 
-@pytest.mark.parametrize(("rows", "waves"), [(64, 0.5), (65, 1), (256, 2), (264, 2), (320, 2), (321, 3)])
-def test_block_with_an_empty_half_takes_half_as_long(rows, waves):
+@pytest.mark.parametrize(("rows", "waves"), [(64, 1), (192, 1.5), (256, 2), (264, 2), (320, 2), (321, 3)])
+def test_last_block_with_an_empty_half_takes_half_as_long(rows, waves):
     chip = Chip(90, 16, 227 << 10)
     assert tuning.schedule(chip, tuning.candidates(chip, 2)[0], rows, (3072,)).waves == waves
 

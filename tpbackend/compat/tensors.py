@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.functional import ScalingType
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -12,6 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 scaled_mm = torch._scaled_mm
 # Raises on a CPU. A GPU prints the message and stops, and the host does not wait.
 assert_async = torch._assert_async
+
+
+def block_scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, out: torch.Tensor
+) -> None:
+    """Unlike `scaled_mm`, it takes the padded scales that cuBLAS needs unless the depth is a multiple of 512."""
+    scales: Any = [rows], [ScalingType.BlockWise1x128.value], [], [columns], [ScalingType.BlockWise128x128.value], []
+    torch.ops.aten._scaled_mm_v2.out(a, b, *scales, None, out.dtype, out=out)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

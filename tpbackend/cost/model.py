@@ -60,8 +60,7 @@ def kernel_us(work: Work, rates: Rates) -> float:
     largest = tuning.candidates(chip, work.itemsize)[0]
     waves = tuning.schedule(chip, tile, work.rows, work.widths, divided).waves
     wave = 2 * largest.m * largest.n * ceil_div(depth, tile.k) * tile.k * chip.multiprocessors
-    reading_us = depth * sum(work.widths) * work.itemsize / rates.memory / 1e3
-    return max(waves * tile.time * wave / (rates.teraflops * 1e6) * SLOWNESS.get(work.itemsize, 1), reading_us)
+    return waves * tile.time * wave / (rates.teraflops * 1e6) * SLOWNESS.get(work.itemsize, 1)
 
 
 def busy_us(work: Work, path: Path, gb_per_s: float, matmul_us: float) -> float:

@@ -80,5 +80,5 @@ class MatmulAllReduceNorm(MatmulAllReduce):
         in_packets = transfer.path is Path.PACKETS and not transfer.on_cpu
         if not in_packets or self.exchange.words * packets.WORD > packets.LONGEST_NORM:
             return self._normalized(*super().fused(transfer))
-        operands = (self.exchange, self.computed(), self._norm)
+        operands = (self.exchange, self.computed(transfer, self.exchange), self._norm)
         return transfer.launch(self.exchange.requirements(), packets.reduce_and_normalize, *operands)

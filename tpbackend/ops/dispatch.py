@@ -11,7 +11,7 @@ from torch import fx
 
 from ..compat.distributed import intercept_collectives, resolve_group
 from ..compat.lowering import lower_as_collective
-from ..compat.tensors import as_kernel, scaled_mm
+from ..compat.tensors import as_kernel, block_scaled_mm, scaled_mm
 from ..cost.rates import Path
 from ..runtime import journal
 from ..runtime.faults import UnavailableError
@@ -25,7 +25,7 @@ from .declaration import FusedOp, Results, Settings
 from .plans import Plan, plan
 from .transfer import ON_CPU, Transfer
 
-products.scaled_mm = scaled_mm
+products.scaled_mm, products.block_scaled_mm = scaled_mm, block_scaled_mm
 
 _MOST_PLANS = 4096  # of a group
 _SCALARS = {torch.Tensor: "Tensor", torch.dtype: "ScalarType", bool: "bool", int: "SymInt", float: "float", str: "str"}

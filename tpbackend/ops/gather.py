@@ -10,6 +10,7 @@ from ..compat import distributed
 from ..cost.model import Work
 from ..cost.rates import Path
 from ..runtime.messages import Message
+from ..triton_kernels.device.state import Need
 from ..triton_kernels.fused import gather
 from ..triton_kernels.launch import scaled_rows
 from ..triton_kernels.launch.operands import MAX_OPERANDS, is_promoted
@@ -94,8 +95,13 @@ class AllGatherMatmul(FusedOp):
 
     def fused(self, transfer: Transfer) -> Results:
         shard, weights, ranks = self.shard, self.weights, self.settings.ranks
-        if transfer.on_cpu or transfer.path is not Path.OVERLAPPED:
+        if transfer.on_cpu or transfer.path is Path.SERIAL:
             return self._results(transfer.all_gather(shard), [])
+        if transfer.path is Path.PACKETS:
+            left, epilogues = scaled_rows.unpacked(
+                gathered := transfer.all_gather(shard), self.scales, self._epilogues()
+            )
+            return self._results(gathered, transfer.block_scaled(Need(0), left, weights, epilogues))
         need = gather.requirements(shard.shape, shard.dtype, ranks)
         if self.form == "G @ W":
             given = (shard, weights, self._epilogues(), self.scales)

@@ -84,10 +84,14 @@ class ProductOp(FusedOp):
         addend: Any = sum(each.float() for each in addends) if addends[1:] else next(iter(addends), None)
         return terms, max(epilogues, key=lambda each: each.scaled)._replace(addend=addend)
 
-    def computed(self) -> torch.Tensor:
+    def computed(self, transfer: Transfer, exchange: packets.Exchange) -> torch.Tensor:
         """The partial product, only to be read. With nothing to multiply, that is the addend itself."""
         terms, epilogue = self.product()
-        return addend if (addend := self._ready(terms, epilogue)) is not None else multiply(terms, epilogue)
+        if (addend := self._ready(terms, epilogue)) is not None:
+            return addend
+        (a, b), *others = terms
+        products = [] if others else transfer.block_scaled(exchange.requirements(), a, [b], [epilogue])
+        return products[0] if products else multiply(terms, epilogue)
 
     def _ready(self, terms: Terms, epilogue: Epilogue) -> torch.Tensor | None:
         """The addend, if it is the whole product."""
@@ -122,7 +126,7 @@ class ProductOp(FusedOp):
         return transfer.exchange(self.shape, functools.partial(multiply, *self.product()), read)
 
     def in_packets(self, transfer: Transfer, exchange: packets.Exchange, shape: tuple[int, ...]) -> Results:
-        product = self.computed()
+        product = self.computed(transfer, exchange)
         result = transfer.launch(exchange.requirements(), packets.swap, exchange, product, shape)
         return [result, product] if self.keep else [result]
 

@@ -1,6 +1,6 @@
 """How a call moves data through its group's workspaces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +13,8 @@ from ..runtime.kernel_workspace import KernelWorkspace, PacketWorkspace
 from ..runtime.messages import Message, sign
 from ..triton_kernels.device.state import Need
 from ..triton_kernels.fused import gather
+from ..triton_kernels.fused.alone import multiply_alone
+from ..triton_kernels.launch.products import Epilogue
 from ..triton_kernels.transports import packets
 
 R = TypeVar("R")
@@ -50,6 +52,17 @@ class Transfer(NamedTuple):
         workspace = self.workspace(PacketWorkspace if self.path is Path.PACKETS else KernelWorkspace, need)
         workspace.record.calls[signature := sign(self.message)] = self.state.peers.describe(self.message)
         return workspace.run(lambda call: launcher(call, *operands), signature, self.timeout_s, self.message.transport)
+
+    def block_scaled(
+        self, need: Need, left: torch.Tensor, weights: Sequence[torch.Tensor], epilogues: Sequence[Epilogue]
+    ) -> list[torch.Tensor]:
+        """On the low-latency path: the first few products, if they have block scales. cuBLAS is left the others.
+
+        Peers may have no such product. So `need` is that of the call's exchange, unless that has run already.
+        """
+        if not (weights and epilogues[0].in_blocks and weights[0].dim() == 2):
+            return []
+        return self.launch(need, multiply_alone, left, weights, epilogues)
 
     def all_gather(self, shard: torch.Tensor) -> torch.Tensor:
         """Every rank's `[outer, inner, k]` shard of the message's dtype, as an `[outer * ranks * inner, k]` matrix."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from ..device.epilogue import SCALE_BLOCK as _SCALE_BLOCK
 from . import is_aligned
@@ -13,8 +14,9 @@ from . import is_aligned
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_BLOCK = _SCALE_BLOCK.value
 
-# cuBLAS's float8 matmul. Its name is private to PyTorch, so the operators supply it.
+# cuBLAS's float8 matmuls. Their names are private to PyTorch, so the operators supply them.
 scaled_mm: Any = None
+block_scaled_mm: Any = None
 
 _CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
 _capability = functools.cache(torch.cuda.get_device_capability)
@@ -85,9 +87,8 @@ def suits_cublas(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> bool:
     if _per_tensor(epilogue):
         return dtype.itemsize > 1
     if epilogue.in_blocks:
-        whole = a.shape[0] % 4 == 0 and b.shape[0] % (4 * SCALE_BLOCK) == 0 and b.shape[1] % SCALE_BLOCK == 0
-        if not (whole and _capability(a.device) == (9, 0) and _CUDA >= (12, 9)):
-            return False
+        exists = _capability(a.device) == (9, 0) and _CUDA >= (12, 9)
+        return exists and a.dtype == b.dtype == torch.float8_e4m3fn and dtype.itemsize > 1
     return dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn
 
 
@@ -102,18 +103,29 @@ def _dense(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.new_empty(matrix.shape).copy_(matrix)
 
 
+def _in_blocks(a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+    """cuBLAS takes rows in fours, and so also the scales of a block of columns."""
+    if missing := -len(a) % 4:
+        a, rows = pad(a.view(torch.uint8), (0, 0, 0, missing)).view(a.dtype), pad(rows, (0, 0, 0, missing))
+        _in_blocks(a, b, rows, columns, taller := out.new_empty(len(a), out.shape[1]))
+        out.copy_(taller[:-missing])
+    else:
+        columns = pad(columns.T, (0, -len(columns) % 4)) if len(columns) % 4 else columns.T
+        block_scaled_mm(a, b, _dense(rows.T).T, _dense(columns).T, out)
+
+
 def _in_float8(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue, out: torch.Tensor) -> torch.Tensor:
     dtype, row_scale, column_scale, addend, fast_accumulation = epilogue
-    shapes = ((1, 1), (1, 1)) if _per_tensor(epilogue) else ((a.shape[0], 1), (1, b.shape[1]))
-    pairs, bias = zip((row_scale, column_scale), shapes, strict=True), None
+    a, b = a if is_aligned(a) else _dense(a), _dense(b.T).T  # rows may have gaps, such as those where their scales lie
     if epilogue.in_blocks:
-        scales, fast_accumulation = [_dense(x.T).T for x, _ in pairs if x is not None], False
+        _in_blocks(a, b, row_scale, column_scale, out)  # type: ignore[arg-type]
     else:
+        shapes = ((1, 1), (1, 1)) if _per_tensor(epilogue) else ((a.shape[0], 1), (1, b.shape[1]))
+        pairs, bias = zip((row_scale, column_scale), shapes, strict=True), None
         scales = [a.new_ones(size, dtype=torch.float32) if x is None else _dense(x.expand(size)) for x, size in pairs]
         if addend is not None and addend.shape == (1, b.shape[1]) and dtype != torch.float32:
             bias, addend = _dense(addend)[0], None
-    a = a if is_aligned(a) else _dense(a)  # its rows may have gaps, such as those where their scales lie
-    scaled_mm(a, _dense(b.T).T, *scales, bias, None, dtype, fast_accumulation, out=out)
+        scaled_mm(a, b, *scales, bias, None, dtype, fast_accumulation, out=out)
     return out if addend is None else out.add_(addend)
 
 

@@ -108,10 +108,11 @@ class Schedule(NamedTuple):
 def schedule(chip: Chip, tile: Tile, rows: int, widths: Widths, depth: int = 0) -> Schedule:
     """A last wave that would leave most SMs idle is spread over them, if the tiles have a `depth` worth dividing.
 
-    If the last block has no rows in its second half, its tiles are *short*, and take about half as long.
+    If the last of several blocks has no rows in its second half, its tiles are *short*, and take about half as long.
+    A lone block gains less, since it waits for weights that no other has brought into the cache.
     """
     count, steps, sms = _count(tile, rows, widths), ceil_div(depth, tile.k), chip.multiprocessors
-    short, rest = tile.columns(widths) * (0 < rows % tile.m <= tile.m // 2), count % sms
+    short, rest = tile.columns(widths) * (rows > tile.m and 0 < rows % tile.m <= tile.m // 2), count % sms
 
     def waves(tiles: int) -> float:
         tall = min(tiles, count - short)
