@@ -18,10 +18,10 @@ from tpbackend.triton_kernels.launch import products
 FLOAT8 = torch.float8_e4m3fn
 
 
-def quantized(seed, *shape, blocks):
+def quantized(seed, *shape, blocks, dtype=FLOAT8):
     """Float8 numbers, a scale for each block of this size, and what the two stand for."""
     generator, (*stack, height, width) = torch.Generator().manual_seed(seed), shape
-    numbers = torch.randn(shape, generator=generator).to(device(), FLOAT8)
+    numbers = torch.randn(shape, generator=generator).to(device(), dtype)
     counts = (-(-height // blocks[0]), -(-width // blocks[1]))
     scales = (4 ** torch.randn(*stack, *counts, generator=generator)).to(device())
     spread = scales.repeat_interleave(blocks[0], -2).repeat_interleave(blocks[1], -1)[..., :height, :width]
@@ -120,15 +120,18 @@ def test_our_matmul_takes_block_scales_on_the_low_latency_path(ranks, where, sha
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(8, 512, 256), (1, 1792, 128), (77, 1024, 576), (6, 1040, 528), (4, 256, 48)]
+    ("m", "k", "n", "left"),
+    [(3, 512, 256, torch.float8_e5m2), (1, 1792, 128, FLOAT8), (77, 1024, 576, FLOAT8), (8, 1040, 48, FLOAT8)],
+    ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_plain_product_uses_cublas_whatever_the_number_of_blocks(m, k, n, dtype):
+def test_plain_product_uses_cublas_whatever_the_number_of_blocks(m, k, n, left, dtype):
     with (
         mock.patch(f"{__name__}.device", return_value=torch.device("cuda")),
         mock.patch.object(products, "block_scaled_mm", wraps=products.block_scaled_mm) as by_cublas,
     ):
-        (x, x_scale, exact), ((weight, weight_scale, exact_weight),) = operands(0, m, k, [n], True)
+        x, x_scale, exact = quantized(0, m, k, blocks=(1, 128), dtype=left)
+        weight, weight_scale, exact_weight = (each.T for each in quantized(1, n, k, blocks=(128, 128)))
         product = products.multiply([(x, weight)], products.Epilogue(dtype, x_scale, weight_scale))
     assert by_cublas.called
     assert_close(product, exact @ exact_weight, torch.bfloat16)

@@ -18,9 +18,19 @@ assert_async = torch._assert_async
 def block_scaled_mm(
     a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """Unlike `scaled_mm`, it takes the padded scales that cuBLAS needs unless the depth is a multiple of 512."""
-    scales: Any = [rows], [ScalingType.BlockWise1x128.value], [], [columns], [ScalingType.BlockWise128x128.value], []
-    torch.ops.aten._scaled_mm_v2.out(a, b, *scales, None, out.dtype, out=out)
+    """Only the second operator takes padded scales, and only the first takes float8_e5m2."""
+    if a.dtype == torch.float8_e5m2:
+        scaled_mm(a, b, rows, columns, None, None, out.dtype, out=out)
+    else:
+        scales: Any = (
+            [rows],
+            [ScalingType.BlockWise1x128.value],
+            [],
+            [columns],
+            [ScalingType.BlockWise128x128.value],
+            [],
+        )
+        torch.ops.aten._scaled_mm_v2.out(a, b, *scales, None, out.dtype, out=out)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

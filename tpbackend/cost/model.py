@@ -31,6 +31,7 @@ class Work(NamedTuple):
     widths: tuple[int, ...] = ()
     itemsize: int = 2
     promoted: bool = False  # float8 products are summed in float32, which only the smaller tile can do
+    in_blocks: bool = False  # they have scales for blocks, which cuBLAS needs two kernels to lay out
 
     @property
     def received_bytes(self) -> int:
@@ -49,7 +50,8 @@ def library_us(work: Work, rates: Rates) -> float:
     """The time of cuBLAS's matmuls, or of ATen's."""
     rate = rates.teraflops * 1e6 / SLOWNESS.get(work.itemsize, 1)
     sizes = [(2 * work.rows * k * n, k * n + work.rows * (k + n)) for k in work.depths for n in work.widths]
-    return sum(_LAUNCH_US + max(flops / rate, moved * work.itemsize / rates.memory / 1e3) for flops, moved in sizes)
+    launches_us = _LAUNCH_US * (1 + 2 * work.in_blocks)
+    return sum(launches_us + max(flops / rate, moved * work.itemsize / rates.memory / 1e3) for flops, moved in sizes)
 
 
 def kernel_us(work: Work, rates: Rates) -> float:
@@ -86,7 +88,7 @@ def _narrow(work: Work) -> Work:
     """With a rank's share of a square 16-bit weight: a transformer's attention output, and its narrowest."""
     rows, whole = ceil_div(work.message_bytes * work.ranks, work.row_bytes), ceil_div(work.row_bytes, 2)
     depths, widths = [(whole,), (ceil_div(whole, work.ranks),)][:: 1 if work.kind == "gather" else -1]
-    return work._replace(rows=rows, depths=depths, widths=widths, itemsize=2, promoted=False)
+    return work._replace(rows=rows, depths=depths, widths=widths, itemsize=2, promoted=False, in_blocks=False)
 
 
 class Choice(NamedTuple):

@@ -72,8 +72,9 @@ class AllGatherMatmul(FusedOp):
         m, widths = outer * self.settings.ranks * inner, tuple(w.shape[self.form != "W @ G"] for w in self.weights)
         rows, depth = (m, k) if self.form == "G @ W" else (k, m)
         epilogues, itemsize = self._epilogues(), self.shard.itemsize
-        promoted = self.scales > 1 or any(is_promoted(self.shard.dtype, each) for each in epilogues)
-        return super().work()._replace(rows=rows, depths=(depth,), widths=widths, itemsize=itemsize, promoted=promoted)
+        in_blocks = self.scales > 1 or any(each.in_blocks for each in epilogues)
+        promoted = in_blocks or any(is_promoted(self.shard.dtype, each) for each in epilogues)
+        return Work(*super().work()[:4], rows, (depth,), widths, itemsize, promoted, in_blocks)
 
     def stays_plain(self) -> bool:
         return bool(self.deferred and gathered_early[self.deferred])

@@ -68,7 +68,8 @@ class ProductOp(FusedOp):
         (m, n), depths = self.shape, tuple(a.shape[1] for a in self.inputs)
         dtype = self.inputs[0].dtype
         promoted = any(is_promoted(dtype, each) for each in self._epilogues())
-        return super().work()._replace(rows=m, depths=depths, widths=(n,), itemsize=dtype.itemsize, promoted=promoted)
+        in_blocks = any(each.in_blocks for each in self._epilogues())
+        return Work(*super().work()[:4], m, depths, (n,), dtype.itemsize, promoted, in_blocks)
 
     def _epilogues(self) -> list[Epilogue]:
         count = len(self.merged) or 1

@@ -88,7 +88,8 @@ def suits_cublas(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> bool:
         return dtype.itemsize > 1
     if epilogue.in_blocks:
         exists = _capability(a.device) == (9, 0) and _CUDA >= (12, 9)
-        return exists and a.dtype == b.dtype == torch.float8_e4m3fn and dtype.itemsize > 1
+        fits = a.dtype == torch.float8_e4m3fn or not (b.shape[0] % (4 * SCALE_BLOCK) or b.shape[1] % SCALE_BLOCK)
+        return exists and fits and b.dtype == torch.float8_e4m3fn and dtype.itemsize > 1
     return dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn
 
 
