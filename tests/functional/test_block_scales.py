@@ -124,7 +124,7 @@ def test_our_matmul_takes_block_scales_on_the_low_latency_path(ranks, where, sha
     [(3, 512, 256, torch.float8_e5m2), (1, 1792, 128, FLOAT8), (77, 1024, 576, FLOAT8), (8, 1040, 48, FLOAT8)],
     ids=str,
 )
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_plain_product_uses_cublas_whatever_the_number_of_blocks(m, k, n, left, dtype):
     with (
         mock.patch(f"{__name__}.device", return_value=torch.device("cuda")),
