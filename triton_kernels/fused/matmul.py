@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..device.matmul import Config, Sizes, matmul
+from ..device.job import Config, Sizes
+from ..device.matmul import matmul
 from ..device.state import Call
 from ..device.tiles import Groups, Order, in_sequence
 from ..launch import TRITON_DTYPES, Build, Chip, Launch, ceil_div, describe, describe_windows, operands, tuning

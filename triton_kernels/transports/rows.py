@@ -17,7 +17,7 @@ import triton.language as tl
 
 from ..device import copies, flags, ptx, tiles
 from ..device.flags import Warp
-from ..device.matmul import WHOLE_ROW
+from ..device.job import WHOLE_ROW
 from ..device.state import BLOCK_WORDS, COPIES_CLAIMED
 from ..device.tiles import Groups, Order
 from ..launch import Chip, ceil_div, tuning
