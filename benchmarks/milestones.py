@@ -82,7 +82,7 @@ def _publish(warp: Warp, params: tl.tuple, block: tl.tensor, tile: tl.tensor, ho
 
 
 @functools.cache
-def _timed(hooks: Hooks) -> Hooks:
+def timed_hooks(hooks: Hooks) -> Hooks:
     first = replace(hooks.first, locate=_locate, deliver=_deliver)
     wrappers = {"prepare": _prepare, "move": _move, "publish": _publish, "first": first}
     return _TimedHooks(**vars(hooks) | wrappers, plain=hooks)
@@ -96,7 +96,7 @@ def _words_of(run: Run) -> list[torch.Tensor]:
         if transport.hooks.first is not None:
             kernels[-1:] = [each.clone() for each in kernels[-1:]]
             kernels.append(call.state[_WORDS].zero_())
-            transport = transport._replace(hooks=_timed(transport.hooks))
+            transport = transport._replace(hooks=timed_hooks(transport.hooks))
         return beside(matmul, chip, call, transport)
 
     with mock.patch.object(Matmul, "beside", timed), mock.patch.object(replay, "run", lambda fused, *_: fused()):
@@ -104,7 +104,7 @@ def _words_of(run: Run) -> list[torch.Tensor]:
     return [each.cpu().view(-1, 2) for each in kernels]
 
 
-def milestones(run: Run, repeats: int = 5) -> str:
+def milestones(run: Run, repeats: int = 5) -> list[str]:
     """Median microseconds from each kernel's start: until the ranks have met, and its first and last piece and tile."""
     lines = []
     for samples in zip(*(_words_of(run) for _ in range(repeats)), strict=True):
@@ -112,4 +112,4 @@ def milestones(run: Run, repeats: int = 5) -> str:
         first, last = (((each - firsts[:, :1]).median(0).values / 1000).tolist() for each in (firsts, lasts))
         pieces, tiles = (first[_DELIVERED], last[_MOVED]), (first[_STORED], last[_STORED])
         lines.append("met {:.0f}, pieces {:.0f}-{:.0f}, tiles {:.0f}-{:.0f}".format(first[_LOCATED], *pieces, *tiles))
-    return "; ".join(lines)
+    return lines

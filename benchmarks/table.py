@@ -44,7 +44,7 @@ def _measure(rig: Rig, shape: Shape, arguments: argparse.Namespace) -> results.R
         if row["moved_bytes"]["tpbackend"] < 0.99 * least and (shape.experts or not rig.has_packets):
             raise AssertionError(f"fewer bytes crossed the link than the floor's: {row['moved_bytes']}")
     if arguments.profile:
-        row["timeline_us"] = f"{timing.timeline(contest.runs['tpbackend'])}; {milestones(contest.runs['tpbackend'])}"
+        row["timeline_us"] = "; ".join([timing.timeline(ours := contest.runs["tpbackend"]), *milestones(ours)])
     contest.check()
     return row
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
+from tpbackend.benchmarks.milestones import timed_hooks
 from tpbackend.triton_kernels.device.state import Call
 from tpbackend.triton_kernels.fused import arrivals, gather, replicate, scatter
 from tpbackend.triton_kernels.fused.matmul import Matmul, Ragged
@@ -222,6 +223,14 @@ def test_all_to_all_is_one_kernel_with_the_same_fences(operator):
 @pytest.mark.parametrize("operator", ["dispatch", "combine"])
 def test_experts_transports_compile_before_hopper(operator):
     assert "cp.async.cg" in compiled(_all_to_all(operator, A100), A100)[-1]
+
+
+@pytest.mark.slow
+def test_benchmarks_can_read_the_clock_in_a_transports_hooks():
+    (launch,) = _all_to_all("from columns")
+    config, hooks = launch.constants
+    (ptx,) = compiled([launch._replace(constants=(config, timed_hooks(hooks)))])
+    assert "red.relaxed.gpu.global.max.u64" in ptx
 
 
 @pytest.mark.versions

@@ -18,19 +18,12 @@ assert_async = torch._assert_async
 def block_scaled_mm(
     a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """Only the second operator takes padded scales, and only the first takes float8_e5m2."""
+    """Only `_scaled_mm_v2` takes padded scales, and only `_scaled_mm` takes float8_e5m2."""
     if a.dtype == torch.float8_e5m2:
         scaled_mm(a, b, rows, columns, None, None, out.dtype, out=out)
     else:
-        scales: Any = (
-            [rows],
-            [ScalingType.BlockWise1x128.value],
-            [],
-            [columns],
-            [ScalingType.BlockWise128x128.value],
-            [],
-        )
-        torch.ops.aten._scaled_mm_v2.out(a, b, *scales, None, out.dtype, out=out)
+        by_row, square = ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value
+        torch.ops.aten._scaled_mm_v2.out(a, b, [rows], [by_row], [], [columns], [square], [], None, out.dtype, out=out)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -139,7 +139,7 @@ def _run_steps(
     config: tl.constexpr,
     hooks: tl.constexpr,
 ) -> tuple[tl.tuple, _Cursor]:
-    """`span` is the first step, the end, and all the tile's steps. `scaled` has block scales, and the tile's start.
+    """`span` is the first step, the end, and all the tile's steps. `scaled` has four factors, and the tile's start.
 
     Only a promotion comes between two steps. The halves take turns, so one promotes while the other multiplies.
     """
@@ -147,7 +147,7 @@ def _run_steps(
     for index in range(first, stop):
         a, b = _operands(ring, cursor.stage, half, config)
         if config.promoted:
-            total = hopper.await_products(_summed(sums))  # or the compiler puts the sum off, and copies its terms
+            total = hopper.await_products(_summed(sums))  # keeps the compiler from moving the sum past the next step
             if half == 1:
                 hopper.meet()
             started = (hopper.multiply(a, b, sums[0], False), total)
@@ -183,10 +183,8 @@ def _compute(
         following = epilogue.four_scales(found, start * config.k)
         sums = (zeros, zeros, hopper.indices(zeros, 0) * 0.0)  # a factor for each row
         for first in range(0, steps, 4):  # a load takes longer than a step, so it has four to arrive in
-            scales, following = (
-                epilogue.four_factors(following),
-                epilogue.four_scales(found, (start + first + 4) * config.k),
-            )
+            scales = epilogue.four_factors(following)
+            following = epilogue.four_scales(found, (start + first + 4) * config.k)
             span = (first, tl.minimum(first + 4, steps), steps)
             sums, cursor = _run_steps(ring, span, sums, cursor, (scales, start), half, config, hooks)
     elif config.promoted:

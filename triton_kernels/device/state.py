@@ -22,6 +22,7 @@ SLOTS = tl.constexpr(8)  # address of each rank's slot
 INBOXES = tl.constexpr(16)  # address of each rank's mailbox here
 OUTBOXES = tl.constexpr(24)  # address of this rank's mailbox at each rank
 RECEIVED = tl.constexpr(32)  # 16-byte vectors that bulk copies have brought from peers, in all calls so far
+# The rest of its cache line is for the benchmarks' clock readings.
 # These six are 32 bits wide, and zero between kernels.
 TILES_CLAIMED = tl.constexpr(48)
 FIRST_CLAIMED = tl.constexpr(64)  # pieces of a shard to stage, or warps that have offered to announce the call

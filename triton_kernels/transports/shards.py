@@ -137,9 +137,8 @@ def _counter_of(warp: Warp, params: tl.tuple, block: tl.tensor, strips: tl.tenso
 def await_pieces(warp: Warp, params: tl.tuple, block: tl.tensor, strips: tl.tensor, last: tl.tensor) -> tl.tensor:
     """Wait for a block's pieces along its rows, up to number `last`. Returns how many of them have arrived."""
     counters, counts = _counter_of(warp, params, block, strips, ptx.lane())
-    return (
-        ptx.await_counts(counters, counts, tl.minimum(last >> params.part_shift, PARTS - 1), "gpu") << params.part_shift
-    )
+    shift = params.part_shift
+    return ptx.await_counts(counters, counts, tl.minimum(last >> shift, PARTS - 1), "gpu") << shift
 
 
 @triton.jit
@@ -209,11 +208,8 @@ def counters_needed(rows: int) -> int:
 def _params(chip: Chip, shards: Shards, rank: int, band: int, dealt: bool) -> Params:
     """The params, with zeros for addresses. Bands are counted from the end, so that the last one is a whole wave."""
     outer, ranks, inner, pitch = shards
-    block, (lanes, _), width = (
-        tuning.block_rows(chip),
-        tuning.shard_buffer(chip),
-        tuning.piece_width(chip, shards.m, pitch),
-    )
+    block, (lanes, _) = tuning.block_rows(chip), tuning.shard_buffer(chip)
+    width = tuning.piece_width(chip, shards.m, pitch)
     blocks, first = ceil_div(shards.m, block), ceil_div(rank * inner, block)
     own = max((rank + 1) * inner // block - first, 0)
     hands = min(outer * ranks - 1, 32) if dealt else 1
