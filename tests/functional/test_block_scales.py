@@ -97,7 +97,7 @@ def test_scales_travel_with_their_rows(ranks, function, kernels):
 
 
 def _in_packets(shapes):
-    """Returns how many products our matmul has computed by itself."""
+    """Returns how often our matmul has run by itself."""
     low_latency, alone = mock.Mock(return_value=Choice(Path.PACKETS, "")), mock.Mock(wraps=transfer.multiply_alone)
     with mock.patch.object(plans, "_choose", low_latency), mock.patch.object(transfer, "multiply_alone", alone):
         for shape in shapes:

@@ -50,10 +50,12 @@ class AllGatherMatmul(FusedOp):
     def _epilogues(self) -> list[Epilogue]:
         return [epilogue_of(self.epilogue, self.dtype, self.fast_accumulation, at) for at in range(len(self.weights))]
 
-    def _results(self, gathered: torch.Tensor, products: Results) -> Results:
-        """Add the products that no kernel has computed."""
+    def _results(self, gathered: torch.Tensor, products: Results, in_packets: Transfer | None = None) -> Results:
+        """Add the products that no kernel has computed. `in_packets` is the transfer, on the low-latency path."""
         if len(products) < len(self.weights):
             matrix, epilogues = scaled_rows.unpacked(gathered, self.scales, self._epilogues())
+            if in_packets:
+                products = in_packets.block_scaled(Need(0), matrix, self.weights, epilogues)
             for weight, epilogue in list(zip(self.weights, epilogues, strict=True))[len(products) :]:
                 products.append(multiply([self._term(matrix, weight)], epilogue))
         return [*products, gathered.contiguous()] if self.keep else products
@@ -74,7 +76,8 @@ class AllGatherMatmul(FusedOp):
         epilogues, itemsize = self._epilogues(), self.shard.itemsize
         in_blocks = self.scales > 1 or any(each.in_blocks for each in epilogues)
         promoted = in_blocks or any(is_promoted(self.shard.dtype, each) for each in epilogues)
-        return Work(*super().work()[:4], rows, (depth,), widths, itemsize, promoted, in_blocks)
+        sizes = super().work()._replace(rows=rows, depths=(depth,), widths=widths, itemsize=itemsize)
+        return sizes._replace(promoted=promoted, in_blocks=in_blocks)
 
     def stays_plain(self) -> bool:
         return bool(self.deferred and gathered_early[self.deferred])
@@ -99,10 +102,7 @@ class AllGatherMatmul(FusedOp):
         if transfer.on_cpu or transfer.path is Path.SERIAL:
             return self._results(transfer.all_gather(shard), [])
         if transfer.path is Path.PACKETS:
-            left, epilogues = scaled_rows.unpacked(
-                gathered := transfer.all_gather(shard), self.scales, self._epilogues()
-            )
-            return self._results(gathered, transfer.block_scaled(Need(0), left, weights, epilogues))
+            return self._results(transfer.all_gather(shard), [], transfer)
         need = gather.requirements(shard.shape, shard.dtype, ranks)
         if self.form == "G @ W":
             given = (shard, weights, self._epilogues(), self.scales)

@@ -66,10 +66,10 @@ class ProductOp(FusedOp):
 
     def work(self) -> Work:
         (m, n), depths = self.shape, tuple(a.shape[1] for a in self.inputs)
-        dtype = self.inputs[0].dtype
-        promoted = any(is_promoted(dtype, each) for each in self._epilogues())
-        in_blocks = any(each.in_blocks for each in self._epilogues())
-        return Work(*super().work()[:4], m, depths, (n,), dtype.itemsize, promoted, in_blocks)
+        dtype, epilogues = self.inputs[0].dtype, self._epilogues()
+        sizes = super().work()._replace(rows=m, depths=depths, widths=(n,), itemsize=dtype.itemsize)
+        promoted = any(is_promoted(dtype, each) for each in epilogues)
+        return sizes._replace(promoted=promoted, in_blocks=any(each.in_blocks for each in epilogues))
 
     def _epilogues(self) -> list[Epilogue]:
         count = len(self.merged) or 1

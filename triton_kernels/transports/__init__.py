@@ -13,6 +13,7 @@ import triton.language as tl
 from ..device import copies, flags
 from ..device.flags import CallInfo
 from ..device.state import Call
+from ..device.tiles import Order
 from ..launch import Build, Chip, Launch
 
 
@@ -64,6 +65,12 @@ class Hooks(CompiledIn):
     def buffer_bytes(self) -> int:
         """With the barrier that follows the rows, and the room that keeps the next buffer aligned."""
         return self.lanes * self.width + 128
+
+
+class TileOrder(NamedTuple):
+    """The params of a transport that moves nothing itself. The matmul takes its order from any transport's."""
+
+    order: Order
 
 
 class Transport(NamedTuple):

@@ -13,14 +13,10 @@ from ..device.flags import Warp
 from ..device.state import ARRIVED, COMPUTED, Call
 from ..device.tiles import Order
 from ..launch import Chip, Launch
-from . import Hooks, Transport
+from . import Hooks, TileOrder, Transport
 from .partials import await_slot
 
 COUNTERS = 32  # the most bands of tiles in a push
-
-
-class _Push(NamedTuple):
-    order: Order
 
 
 class _Offer(NamedTuple):
@@ -28,7 +24,7 @@ class _Offer(NamedTuple):
 
 
 @triton.jit
-def _count_tile(warp: Warp, params: _Push, block: tl.tensor, tile: tl.tensor, hooks: tl.constexpr) -> None:
+def _count_tile(warp: Warp, params: TileOrder, block: tl.tensor, tile: tl.tensor, hooks: tl.constexpr) -> None:
     """A peer sees the copies only once the sum, which the stream starts when they are complete, has announced them."""
     order = params.order
     ptx.count(flags.counter(warp, ARRIVED, (block + order.blocks - order.first) % order.blocks // order.band), "sys")
@@ -44,7 +40,7 @@ def _offer(warp: Warp, params: _Offer, hooks: tl.constexpr) -> None:
 
 def counting(chip: Chip, order: Order) -> Transport:
     """For a matmul that counts the finished tiles of each band, which releases the engine to send them."""
-    return Transport(Hooks("count_tiles", chip.hopper, publish=_count_tile, ends_call=False), _Push(order))
+    return Transport(Hooks("count_tiles", chip.hopper, publish=_count_tile, ends_call=False), TileOrder(order))
 
 
 def counter_address(call: Call, band: int) -> int:
